@@ -1,0 +1,55 @@
+"""What loaders hand to the trainer, and what optional stages hand to loaders."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pimm.datasets.order import Order
+
+
+class MicroBatch(NamedTuple):
+    """One forward's worth of data on one rank.
+
+    `samples` is 0 for a filler, which a rank with an empty share runs only to join the collectives.
+    """
+
+    data: Any
+    ids: Sequence[Any]
+    samples: int
+
+
+class Step(NamedTuple):
+    """This rank's part of one optimizer update."""
+
+    micro_batches: list[MicroBatch]
+    events: Sequence[tuple[str, int, str | None]] = ()  # From `pimm.datasets.tally`.
+
+
+class Stream(Protocol):
+    """This rank's part of an iterable dataset, seeded per sample, with a position that can be saved."""
+
+    def read(self, epoch: int) -> Iterator[tuple[Any, Any]]:
+        """Yield (id, sample) to the end of pass `epoch`; under packing, (list of ids, list of samples).
+
+        After `load_state_dict` it goes on from that position. Otherwise it starts the pass.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last item yielded, as a snapshot in plain containers. Called for every step."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Packing(Protocol):
+    """What `pimm.datasets.packing.build_packing(cfg, dataset, collate, seed)` returns for `data.packing`."""
+
+    def order(self) -> Order:
+        """For a dataset with an index: slots are the packs, as lists of indices."""
+
+    def stream(self, source: Stream) -> Stream:
+        """For an iterable dataset: the packs of `source`."""
+
+    def collate(self, packs: list[list[Any]], ids: list[list[Any]]) -> Any:
+        """One micro-batch from its packs of loaded samples. No pack is empty. Runs in the workers."""
+
+    def signature(self) -> dict[str, Any]:
+        """Plain values that must not change at resume, by the name that an error should give them."""

@@ -1,0 +1,90 @@
+"""Joins samples into a batch: by concatenation if they have an `offset`, else by stacking."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from pimm.datasets.builder import COLLATES
+
+Collate = Callable[[list[Any]], Any]
+
+
+def is_offset_key(key: Any) -> bool:
+    """Whether `key` names cumulative ends, such as [120, 200, 500] for sizes 120, 80 and 300."""
+    return isinstance(key, str) and "offset" in key
+
+
+def join_offsets(offsets: Sequence[Any]) -> torch.Tensor:
+    """The cumulative ends of several parts laid one after another."""
+    ends: list[int] = []
+    for offset in offsets:
+        start = ends[-1] if ends else 0
+        own = offset.tolist() if hasattr(offset, "tolist") else offset
+        ends += [start + end for end in own] if isinstance(own, list | tuple) else [start + own]
+    return torch.tensor(ends, dtype=torch.int64)
+
+
+def collate_fn(samples: Sequence[Any]) -> Any:
+    """The default collate. Strings and other objects become lists, and dicts are joined key by key."""
+    return _join(samples, isinstance(samples[0], Mapping) and "offset" in samples[0], "")
+
+
+def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
+    first = values[0]
+    if isinstance(first, torch.Tensor):
+        return _join_tensors(values, concatenate, path)
+    if isinstance(first, Mapping):
+        for value in values:
+            if value.keys() != first.keys():
+                odd = ", ".join(sorted(f"{path}{key}" for key in value.keys() ^ first.keys()))
+                raise ValueError(f"Cannot collate: only some samples have {odd}.")
+        columns = {key: [value[key] for value in values] for key in first}
+        return {
+            key: join_offsets(column)
+            if concatenate and is_offset_key(key) and _holds_integers(column[0])
+            else _join(column, concatenate, f"{path}{key}.")
+            for key, column in columns.items()
+        }
+    if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
+        return _join_tensors([torch.from_numpy(np.array(value, order="C")) for value in values], concatenate, path)
+    if isinstance(first, numbers.Number):
+        return torch.tensor(values)
+    if isinstance(first, tuple) and all(len(value) == len(first) for value in values):
+        return tuple(_join(column, concatenate, path) for column in zip(*values, strict=True))
+    return list(values)
+
+
+def _holds_integers(value: Any) -> bool:
+    """Tells cumulative ends from, say, the per-point vectors of an `offset_target`."""
+    if isinstance(value, torch.Tensor):
+        return value.ndim <= 1 and not value.is_floating_point()
+    return np.ndim(value) <= 1 and np.asarray(value).dtype.kind in "iu"
+
+
+def _join_tensors(values: Sequence[torch.Tensor], concatenate: bool, path: str) -> torch.Tensor:
+    try:
+        return torch.cat(list(values)) if concatenate and values[0].ndim else torch.stack(list(values))
+    except (RuntimeError, TypeError) as error:
+        shapes = sorted({tuple(np.shape(value)) for value in values})[:4]
+        remedy = "" if concatenate else " Give samples of varying size an 'offset' key, or set data.collate."
+        raise ValueError(f"Cannot collate {path[:-1]!r}: the samples have shapes {shapes}.{remedy}") from error
+
+
+def build_collate(cfg: Any, dataset: Any) -> Collate:
+    """`data.collate` if given, else the dataset's own `collate_fn`, else the default.
+
+    `cfg` is a function, a name, or `dict(type=..., ...)`. A class is built with the arguments; a function gets them
+    after the list of samples.
+    """
+    if cfg is None:
+        return getattr(dataset, "collate_fn", None) or collate_fn
+    if not isinstance(cfg, Mapping):
+        cfg = {"type": cfg}
+    target = COLLATES.resolve(cfg.get("type"))
+    if isinstance(target, type):
+        return COLLATES.build(cfg, where="data.collate")
+    return partial(target, **{key: cfg[key] for key in cfg if key != "type"})

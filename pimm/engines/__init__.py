@@ -1,0 +1,1 @@
+"""The training loop, its step, its launcher, its testers and its hooks."""

@@ -1,0 +1,84 @@
+"""The registry of hooks, and the checks on a list of them."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pimm.engines.hooks.default import PHASES, HookBase
+from pimm.utils.arguments import is_builtin, parameters
+from pimm.utils.errors import ConfigError, closest
+from pimm.utils.registry import Registry
+
+logger = logging.getLogger("pimm")
+
+HOOKS = Registry("hooks", package="pimm.engines.hooks")
+
+# What other trainers call our phases.
+_FOREIGN_PHASES = {
+    "before_iter": "before_step",
+    "after_iter": "after_step",
+    "before_train_iter": "before_step",
+    "after_train_iter": "after_step",
+    "before_train_epoch": "before_epoch",
+    "after_train_epoch": "after_epoch",
+    "before_run": "before_train",
+    "after_run": "after_train",
+    "on_train_start": "before_train",
+    "on_train_end": "after_train",
+}
+
+
+def constructor_cfg(cfg: Any) -> Any:
+    """`cfg` without its `name`, unless the hook's constructor asks for that. Any hook may be given a name."""
+    if not isinstance(cfg, Mapping) or "name" not in cfg or "type" not in cfg:
+        return cfg
+    try:
+        if "name" in parameters(HOOKS.resolve(cfg["type"]))[0]:
+            return cfg
+    except ConfigError:
+        return cfg
+    return {key: cfg[key] for key in cfg if key != "name"}
+
+
+def build_hooks(cfg: Iterable[Any]) -> list[HookBase]:
+    """Build each `dict(type=..., ...)` of the list. Hooks that are already built pass through."""
+    hooks = []
+    for index, entry in enumerate(cfg):
+        hook = entry if isinstance(entry, HookBase) else HOOKS.build(constructor_cfg(entry), where=f"hooks[{index}]")
+        if not isinstance(hook, HookBase):
+            raise ConfigError(f"hooks[{index}] ({type(hook).__name__}): must subclass pimm.HookBase.")
+        if isinstance(entry, Mapping) and entry.get("name") is not None:
+            hook.name = entry["name"]
+        _warn_of_near_misses(hook)
+        hooks.append(hook)
+    return hooks
+
+
+def identities(hooks: Sequence[HookBase]) -> list[str]:
+    """Each hook's `name`, else its type and its ordinal among the unnamed hooks of that type: `T`, `T#2`, ..."""
+    seen: Counter[str] = Counter()
+    result: list[str] = []
+    for index, hook in enumerate(hooks):
+        identity = hook.name
+        if not isinstance(identity, str):
+            kind = type(hook).__name__
+            seen[kind] += 1
+            identity = kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"
+        if identity in result:
+            first = result.index(identity)
+            raise ConfigError(f"hooks[{first}] and hooks[{index}] are both named {identity!r}. Give each its own name.")
+        result.append(identity)
+    return result
+
+
+def _warn_of_near_misses(hook: HookBase) -> None:
+    known = (*PHASES, "state_dict", "load_state_dict")
+    for cls in type(hook).__mro__:
+        if is_builtin(cls) or cls is object:
+            continue
+        for method, value in vars(cls).items():
+            if callable(value) and not method.startswith("_") and method not in known:
+                meant = _FOREIGN_PHASES.get(method) or closest(method, known, cutoff=0.85)
+                if meant:
+                    logger.warning(f"{cls.__name__}.{method} is not a phase, so it never runs. Did you mean {meant!r}?")

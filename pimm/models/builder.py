@@ -1,0 +1,13 @@
+"""The registries of models and losses."""
+
+from typing import Any
+
+from pimm.utils.registry import Registry
+
+MODELS = Registry("models", package="pimm.models")
+LOSSES = Registry("losses", package="pimm.models")
+
+
+def build_model(cfg: Any) -> Any:
+    """Build a model, or a part of one, from `dict(type=..., ...)`."""
+    return MODELS.build(cfg)

@@ -1,0 +1,1 @@
+"""Pieces that every layer uses: registries, seeding, ranks, timing, optimizers and schedulers."""

@@ -1,0 +1,79 @@
+"""Checks a config's arguments against the signature of the class or function that will receive them."""
+
+import inspect
+import numbers
+import os
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from pimm.utils.errors import suggest
+
+_SCALARS: dict[Any, tuple[Any, str]] = {
+    int: (numbers.Integral, "an integer"),
+    float: (numbers.Real, "a number"),
+    bool: (bool, "True or False"),
+    str: ((str, os.PathLike), "a string"),
+    type(None): (type(None), "None"),
+}
+
+
+def is_builtin(target: Any) -> bool:
+    """Whether pimm itself defines `target`."""
+    return (getattr(target, "__module__", None) or "").startswith("pimm.")
+
+
+def parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The keyword parameters of `target`, and whether it may accept others too.
+
+    One of pimm's classes that takes `**kwargs` passes them to its base, so the base's parameters count as its own.
+    """
+    try:
+        own = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return {}, True
+    named = {p.name: p for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if not any(p.kind is p.VAR_KEYWORD for p in own):
+        return named, False
+    definers = [cls for cls in getattr(target, "__mro__", ()) if "__init__" in vars(cls)]
+    if len(definers) > 1 and is_builtin(definers[0]) and is_builtin(definers[1]):
+        inherited, is_open = parameters(definers[1])
+        optional = {name: p.replace(default=None) if p.default is p.empty else p for name, p in inherited.items()}
+        return named | {name: p for name, p in optional.items() if name not in named}, is_open
+    return named, True
+
+
+def expected_type(annotation: Any, value: Any) -> str | None:
+    """What `value` should have been, if it does not fit an annotation made of plain scalar types."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = typing.get_args(annotation) if is_union else (annotation,)
+    if not all(isinstance(option, type) and option in _SCALARS for option in options):
+        return None
+    for option in options:
+        if isinstance(value, _SCALARS[option][0]) and (option is bool or not isinstance(value, bool)):
+            return None
+    return " or ".join(_SCALARS[option][1] for option in options)
+
+
+def argument_problems(
+    target: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str] = ()
+) -> list[str]:
+    """One sentence for each argument that is unknown, missing or of the wrong type.
+
+    `supplied` names the arguments that the caller adds itself. Types are checked for pimm's own targets only.
+    """
+    known, is_open = parameters(target)
+    problems = []
+    for name, value in given.items():
+        if name not in known:
+            if not is_open:
+                offered = [option for option in known if option not in supplied]
+                hint = suggest(str(name), offered) or f" It takes: {', '.join(offered) or 'no arguments'}."
+                problems.append(f"unknown argument {name!r}.{hint}")
+        elif is_builtin(target) and (wanted := expected_type(known[name].annotation, value)):
+            problems.append(f"{name}={value!r} must be {wanted}.")
+    if not problems:
+        missing = [n for n, p in known.items() if p.default is p.empty and n not in given and n not in supplied]
+        problems += [f"missing argument {name!r}." for name in missing]
+    return problems

@@ -1,0 +1,113 @@
+"""Ranks, and the exchanges between them. Every function also works in a single process.
+
+All ranks must call the exchanging functions together. Host values travel over gloo, so they never wait for a GPU.
+"""
+
+import os
+import secrets
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_host_group: tuple[Any, Any] = (None, None)
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if _is_distributed() else 1
+
+
+def get_rank() -> int:
+    return dist.get_rank() if _is_distributed() else 0
+
+
+def get_local_rank() -> int:
+    """This process's rank on its machine."""
+    return int(os.environ.get("LOCAL_RANK", 0)) if _is_distributed() else 0
+
+
+def get_local_size() -> int:
+    """The number of ranks on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _is_distributed() else 1
+
+
+def is_main_process() -> bool:
+    return get_rank() == 0
+
+
+def host_group() -> Any:
+    """A gloo group of all ranks."""
+    global _host_group
+    world = dist.group.WORLD
+    if _host_group[0] is not world:
+        _host_group = (world, world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo"))
+    return _host_group[1]
+
+
+def synchronize() -> None:
+    """Wait until every rank is here."""
+    if get_world_size() > 1:
+        dist.barrier(group=host_group())
+
+
+def all_gather(data: Any) -> list[Any]:
+    """Every rank's picklable `data`, in rank order."""
+    gathered = [data] * get_world_size()
+    if len(gathered) > 1:
+        dist.all_gather_object(gathered, data, group=host_group())
+    return gathered
+
+
+def gather(data: Any, dst: int = 0) -> list[Any]:
+    """Like `all_gather` on rank `dst`, and an empty list elsewhere."""
+    gathered = [data] * get_world_size() if get_rank() == dst else []
+    if get_world_size() > 1:
+        dist.gather_object(data, gathered or None, dst=dst, group=host_group())
+    return gathered
+
+
+def broadcast(data: Any, src: int = 0) -> Any:
+    """Rank `src`'s picklable `data`."""
+    box = [data]
+    if get_world_size() > 1:
+        dist.broadcast_object_list(box, src=src, group=host_group())
+    return box[0]
+
+
+def all_reduce(tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
+    """Replace `tensor` by its "sum", "max" or "min" over the ranks, and return it."""
+    if get_world_size() > 1:
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=host_group() if tensor.is_cpu else None)
+    return tensor
+
+
+def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> dict[str, torch.Tensor]:
+    """The mean or sum over ranks of a dict of scalar tensors with the same keys everywhere."""
+    if get_world_size() == 1 or not input_dict:
+        return input_dict
+    names = sorted(input_dict)
+    totals = all_reduce(torch.stack([input_dict[name].detach() for name in names]))
+    return dict(zip(names, totals / get_world_size() if average else totals, strict=True))
+
+
+def shared_random_seed() -> int:
+    """A fresh random number, the same on all ranks."""
+    return broadcast(secrets.randbelow(2**31))
+
+
+def on_main(function: Any, *args: Any) -> Any:
+    """Call `function` on rank 0 alone. Every rank gets its result, or raises its error."""
+    result, error = None, None
+    if is_main_process():
+        try:
+            result = function(*args)
+        except Exception as caught:
+            error = caught
+    result, shared_error = broadcast((result, error))
+    if shared_error is not None:
+        raise error or shared_error
+    return result

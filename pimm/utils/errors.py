@@ -1,0 +1,45 @@
+"""The errors that pimm raises on purpose, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+
+class ConfigError(ValueError):
+    """The command or the config is wrong. The command line prints the message alone and exits with 2."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be written or read."""
+
+
+class SampleError(RuntimeError):
+    """A sample failed to load."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A loss or a gradient is NaN or infinite."""
+
+
+def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name most like `name`, ignoring case, if any is alike enough."""
+    by_lower = {str(option).lower(): str(option) for option in known}
+    matches = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """` Did you mean 'x'?`, or nothing."""
+    match = closest(name, known)
+    return f" Did you mean {match!r}?" if match else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that one of pimm's extras provides, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ConfigError(f'{error.name} is not installed. In a clone of pimm, run: pip install ".[{extra}]"') from None

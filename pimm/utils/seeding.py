@@ -1,0 +1,72 @@
+"""Randomness is derived, never carried: every seed is a function of the run's seed, a purpose and a position."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_MASK = 2**63 - 1
+_STRIDE = 0x1E3779B97F4A7C15  # Odd, so 2**32 consecutive positions differ in the 32 bits that torch keeps.
+
+seed_torch = torch.default_generator.manual_seed
+_device_generators: list[torch.Generator] = []
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on every part, and is the same in every process and on every platform."""
+    text = "\x1f".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") & _MASK
+
+
+def seed_at(base: int, position: int) -> int:
+    """The seed of one position under a derived `base`. Cheap enough to call for every sample."""
+    return (base + position * _STRIDE) & _MASK
+
+
+def derive_generator(*parts: int | str) -> torch.Generator:
+    """A private CPU generator, which is what a background thread must draw from."""
+    return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def seed_numpy(seed: int) -> None:
+    # NumPy and torch share one algorithm, so the same number would give them the same draws.
+    np.random.seed((seed ^ 0x5BD1E995) & 0xFFFFFFFF)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch on the CPU. Safe in a loader worker."""
+    random.seed(seed)
+    seed_numpy(seed)
+    seed_torch(seed)
+
+
+def seed_all(seed: int) -> None:
+    """`seed_host`, and the generator of the device in use."""
+    seed_host(seed)
+    for generator in _device_generators:
+        generator.manual_seed(seed)
+
+
+def track_device(device: torch.device) -> None:
+    """Make `seed_all` and `preserved_rng` cover this device."""
+    _device_generators.clear()
+    if device.type == "cuda":
+        torch.cuda.init()
+        _device_generators.append(torch.cuda.default_generators[device.index or 0])
+
+
+@contextmanager
+def preserved_rng() -> Iterator[None]:
+    """Put the global generators back as they were, whatever the block draws or seeds."""
+    generators = [torch.default_generator, *_device_generators]
+    python, numpy, states = random.getstate(), np.random.get_state(), [g.get_state() for g in generators]
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
