@@ -1,0 +1,40 @@
+"""Times rivals side by side, taking turns, and prints each one's ratio to the first."""
+
+import gc
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+
+def compare(rivals: Mapping[str, Callable[[], object]], rounds: int = 5, warmup: int = 1) -> dict[str, list[float]]:
+    """Seconds per round for each rival. One that returns a float has timed itself."""
+    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    for turn in range(-warmup, rounds):
+        for name in list(rivals)[:: -1 if turn % 2 else 1]:
+            gc.collect()
+            start = time.perf_counter()
+            own = rivals[name]()
+            elapsed = own if isinstance(own, float) else time.perf_counter() - start
+            if turn >= 0:
+                seconds[name].append(elapsed)
+    return seconds
+
+
+def report(title: str, seconds: Mapping[str, list[float]], target: str = "", speed: bool = False) -> dict[str, float]:
+    """Print the median and the range of the per-round ratios of time or, with `speed`, of its inverse.
+
+    With BENCH_RESULTS set, the ratios are also appended to that file as one JSON line.
+    """
+    base = next(iter(seconds.values()))
+    print(f"\n{title}" + (f"  [target: {target}]" if target else ""))
+    ratios = {}
+    for name, times in seconds.items():
+        ratios[name] = [b / t if speed else t / b for b, t in zip(base, times, strict=True)]
+        middle, low, high = statistics.median(ratios[name]), min(ratios[name]), max(ratios[name])
+        print(f"  {name:<36}{statistics.median(times):>10.4g} s {middle:>7.2f}x  ({low:.2f} to {high:.2f})", flush=True)
+    if path := os.environ.get("BENCH_RESULTS"):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(json.dumps({"title": title, "ratios": ratios}) + "\n")
+    return {name: statistics.median(values) for name, values in ratios.items()}
