@@ -1,0 +1,137 @@
+"""Writes a config as a Python file that loads back to the same values."""
+
+import enum
+import keyword
+import logging
+import math
+import pkgutil
+import re
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+from pimm.config.config import leaves, plain
+from pimm.config.runtime import PER_JOB
+from pimm.utils.redaction import redact
+
+logger = logging.getLogger("pimm")
+
+_WIDTH = 110
+
+
+class Unwritten:
+    """Stands in a written config for a value that has no source form, such as a lambda."""
+
+    def __init__(self, description: str) -> None:
+        self.description = description
+
+    def __repr__(self) -> str:
+        return f"Unwritten({self.description!r})"
+
+
+class _Source:
+    """Turns values into source text, noting the imports that it needs and the keys that it cannot write."""
+
+    def __init__(self) -> None:
+        self.imports: set[str] = set()
+        self.failed: list[str] = []
+
+    def write(self, value: Any, path: str, depth: int = 0) -> str:
+        if isinstance(value, dict):
+            as_call = all(_is_name(key) for key in value)
+            items = [
+                (f"{key}=" if as_call else f"{self.write(key, path)}: ") + self.write(child, f"{path}.{key}", depth + 1)
+                for key, child in value.items()
+            ]
+            return _wrap("dict(", items, ")", depth) if as_call else _wrap("{", items, "}", depth)
+        if type(value) in (list, tuple):
+            items = [self.write(child, f"{path}.{index}", depth + 1) for index, child in enumerate(value)]
+            if isinstance(value, list):
+                return _wrap("[", items, "]", depth)
+            return f"({items[0]},)" if len(items) == 1 else _wrap("(", items, ")", depth)
+        if type(value) in (set, frozenset):
+            return f"{type(value).__name__}({self.write(sorted(value, key=repr), path, depth)})"
+        if isinstance(value, partial):
+            parts = [self.write(part, path) for part in (value.func, value.args, value.keywords)]
+            return f"{self._named('functools.partial')}({parts[0]}, *{parts[1]}, **{parts[2]})"
+        return self._scalar(value) or self._array(value, path) or self._reference(value) or self._give_up(value, path)
+
+    def _scalar(self, value: Any) -> str | None:
+        if type(value) is str:
+            return repr(redact(value)).replace("{{", "{\\x7b")  # A doubled brace would be read as a template.
+        if type(value) is float and not math.isfinite(value):
+            return f"float('{value}')"
+        if value is None or type(value) in (bool, int, float, complex, bytes, range, slice):
+            return repr(value)
+        return f"{self._named('pathlib.Path')}({str(value)!r})" if isinstance(value, PurePath) else None
+
+    def _array(self, value: Any, path: str) -> str | None:
+        library = type(value).__module__
+        if library not in ("numpy", "torch") or not hasattr(value, "tolist"):
+            return None
+        items = self.write(value.tolist(), path)
+        if library == "torch":
+            return f"{self._named('torch.tensor')}({items}, dtype={self._named(str(value.dtype))})"
+        return f"{self._named('numpy.array')}({items}, dtype={str(value.dtype)!r})" if value.ndim else items
+
+    def _reference(self, value: Any) -> str | None:
+        if isinstance(value, enum.Enum):
+            names = [f"{type(value).__module__}.{type(value).__qualname__}.{value.name}"]
+        elif type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+            names = [str(value)]
+        else:
+            module = getattr(value, "__module__", None)
+            names = [f"{module}.{getattr(value, attribute, '')}" for attribute in ("__qualname__", "__name__")]
+        for name in names:
+            try:
+                if not name.startswith("__") and pkgutil.resolve_name(name) == value:
+                    return self._named(name)
+            except (ImportError, AttributeError, ValueError):
+                continue
+        return None
+
+    def _named(self, dotted: str) -> str:
+        self.imports.add("from pkgutil import resolve_name")
+        return f"resolve_name({dotted!r})"
+
+    def _give_up(self, value: Any, path: str) -> str:
+        self.imports.add("from pimm.config import Unwritten")
+        self.failed.append(path)
+        if isinstance(value, Unwritten):
+            return repr(value)
+        return repr(Unwritten(getattr(value, "__qualname__", None) or f"{type(value).__name__} object"))
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
+
+
+def _wrap(opener: str, items: list[str], closer: str, depth: int) -> str:
+    line = f"{opener}{', '.join(items)}{closer}"
+    if "\n" not in line and len(line) + 4 * depth < _WIDTH - 20:
+        return line
+    pad = "    " * depth
+    return f"{opener}\n" + "".join(f"{pad}    {item},\n" for item in items) + pad + closer
+
+
+def portable(cfg: Any) -> dict[str, Any]:
+    """The values that define the run: no secret, and nothing that belongs to one job alone."""
+    return {key: value for key, value in plain(cfg).items() if key not in PER_JOB}
+
+
+def dump_config(cfg: Any) -> str:
+    """The source of a config file with the values of `cfg`. Warns of each key that cannot be written."""
+    source = _Source()
+    body = [f"{key} = {source.write(value, key)}" for key, value in portable(cfg).items() if key.isidentifier()]
+    for path in source.failed:
+        logger.warning(f"{path} cannot be written to config.py, which will not repeat the run. Define it in a module.")
+    folders = [f"add_import_dir({folder!r})" for folder in reversed(getattr(cfg, "_import_dirs", []))]
+    if folders:
+        source.imports.add("from pimm.config import add_import_dir")
+    return "\n\n".join("\n".join(part) for part in (sorted(source.imports), folders, body) if part) + "\n"
+
+
+def flatten(cfg: Any) -> dict[str, str]:
+    """Each dotted key with its value as text, for comparing two configs without running either."""
+    source = _Source()
+    return {path: re.sub(r"\n *", "", source.write(value, path)) for path, value in leaves(portable(cfg))}

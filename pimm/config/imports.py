@@ -1,0 +1,91 @@
+"""Finds shipped configs, and the modules that lie beside a user's config."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pimm.utils.errors import ConfigError, suggest
+
+logger = logging.getLogger("pimm")
+
+SHIPPED_PREFIX = "pimm::"
+_recorders: list[list[str]] = []
+
+
+def shipped_root() -> Path:
+    """`pimm/configs` in a wheel, and `configs` in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def shipped_names() -> list[str]:
+    """The names by which the shipped configs can be run, such as `digits/point_cls`."""
+    root = shipped_root()
+    return sorted(path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.py"))
+
+
+def find_config(name: str | os.PathLike[str], folder: Path) -> Path:
+    """The file that `name` means: a path from `folder`, or else a shipped config. `pimm::` insists on the latter."""
+    text = os.fspath(name)
+    local = folder / os.path.expanduser(text)
+    if not text.startswith(SHIPPED_PREFIX) and os.path.isfile(local):
+        return Path(os.path.abspath(local))
+    short = text.removeprefix(SHIPPED_PREFIX).removeprefix("configs/").removesuffix(".py")
+    if short in shipped_names():
+        return shipped_root() / f"{short}.py"
+    if os.path.isdir(local):
+        raise ConfigError(f"The config {text!r} is a folder. Name a .py file in it.")
+    nearby = [os.path.join(os.path.dirname(text), path.name) for path in local.parent.glob("*.py")]
+    shipped = [SHIPPED_PREFIX + option for option in shipped_names()]
+    raise ConfigError(f"The config {text!r} does not exist.{suggest(text, nearby) or suggest(short, shipped)}")
+
+
+def add_import_dir(folder: str | os.PathLike[str], first: bool = True) -> None:
+    """Make the modules in `folder` importable, here and in loader workers."""
+    path = os.path.abspath(folder)
+    if path not in sys.path:
+        sys.path.insert(0 if first else len(sys.path), path)
+    importlib.invalidate_caches()
+    for folders in _recorders:
+        if path not in folders:
+            folders.append(path)
+
+
+@contextmanager
+def recorded_import_dirs() -> Iterator[list[str]]:
+    """The folders given to `add_import_dir` within the block."""
+    _recorders.append([])
+    try:
+        yield _recorders[-1]
+    finally:
+        _recorders.pop()
+
+
+def run_custom_imports(spec: Any) -> list[ModuleType]:
+    """Import what `custom_imports` names. The working directory is searched last."""
+    if not isinstance(spec, Mapping):
+        return []
+    names = spec.get("imports") or []
+    add_import_dir(os.getcwd(), first=False)
+    modules = []
+    for name in [names] if isinstance(names, str) else names:
+        if not isinstance(name, str) or not name or name.startswith("."):
+            raise ConfigError(f"custom_imports: {name!r} is not a module's name, such as 'my_hooks'.")
+        try:
+            modules.append(importlib.import_module(name))
+        except SyntaxError as error:
+            raise ConfigError(f"custom_imports: {error.filename}, line {error.lineno}: {error.msg}") from None
+        except ImportError as error:
+            message = f"custom_imports: cannot import {name!r}: {error}."
+            if not spec.get("allow_failed_imports"):
+                raise ConfigError(
+                    f"{message} Modules are found beside the config and in the working directory."
+                ) from None
+            logger.warning(message)
+    return modules

@@ -1,0 +1,71 @@
+"""The `pimm` logger. Its lines go to the terminal and, once a run has a folder, to `train.log` too."""
+
+import logging
+import os
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from pimm.utils.redaction import redact
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` without secrets, and with control characters spelt out so that they cannot drive a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redact(text))
+
+
+def stamp(seconds: float) -> str:
+    return time.strftime("[%Y-%m-%d %H:%M:%S]", time.localtime(seconds))
+
+
+def show(line: str, is_warning: bool = False) -> None:
+    """Print a line. A closed pipe must not end a run whose log is on disk."""
+    stream = sys.stderr if is_warning else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with suppress(OSError, ValueError):
+        stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+
+
+class RunHandler(logging.Handler):
+    """Prints lines until a run takes over by setting `route`. That run also gets the lines from its start-up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.route: Callable[[str, bool], None] | None = None
+        self.early: deque[str] = deque(maxlen=1000)
+        self.started = False
+        self._pid = os.getpid()
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # No lock is held here: the route waits for the writer thread, which may itself need to log.
+        rank = int(os.environ.get("RANK", 0))
+        is_warning = record.levelno >= logging.WARNING
+        # Until training starts, all ranks have the same to say.
+        if rank and record.levelno < (logging.WARNING if self.started else logging.ERROR):
+            return False
+        prefix = (f"[rank {rank}] " if rank else "") + (f"{record.levelname}: " if is_warning else "")
+        line = f"{stamp(record.created)} {prefix}{printable(self.format(record))}"
+        if self.route is not None and os.getpid() == self._pid:
+            self.route(line, is_warning)
+        else:
+            self.early.append(line)
+            show(line, is_warning)
+        return True
+
+
+handler = RunHandler()
+
+
+def get_root_logger() -> logging.Logger:
+    """The `pimm` logger, with its handler in place."""
+    logger = logging.getLogger("pimm")
+    if handler not in logger.handlers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    return logger

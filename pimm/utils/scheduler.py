@@ -1,0 +1,164 @@
+"""Learning-rate schedules over `total_steps` updates. Each steps once per update."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from pimm.utils.arguments import parameters
+from pimm.utils.errors import ConfigError
+from pimm.utils.registry import Registry
+
+SCHEDULERS = Registry("schedulers")
+_SUPPLIED = ("optimizer", "total_steps")
+
+
+class ConstantRate:
+    """Stands in for `scheduler=None`. It leaves the rates alone, so a hook may set them."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def step(self) -> None:
+        pass
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class _Factor(lr_scheduler.LRScheduler):
+    """The initial rate times a function of the step."""
+
+    def factor(self, step: int) -> float:
+        raise NotImplementedError
+
+    def get_lr(self) -> list[Any]:
+        factor = self.factor(self.last_epoch)
+        return [rate * factor for rate in self.base_lrs]
+
+
+@SCHEDULERS.register_module()
+class MultiStepWithWarmupLR(_Factor):
+    """`MultiStepLR` after a linear ramp from `warmup_scale` over the first `warmup_rate` of the run."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Sequence[float],
+        total_steps: int,
+        gamma: float = 0.1,
+        warmup_rate: float = 0.05,
+        warmup_scale: float = 1e-6,
+    ) -> None:
+        if not all(0 <= milestone <= 1 for milestone in milestones):
+            raise ConfigError(f"milestones={milestones!r} must be fractions of the run, from 0 to 1.")
+        # Rounded, so that 0.07 of 100 steps is step 7 and not a hair beyond it.
+        self.milestones = [round(milestone * total_steps, 6) for milestone in milestones]
+        self.gamma = gamma
+        self.warmup_steps = warmup_rate * total_steps
+        self.warmup_scale = warmup_scale
+        super().__init__(optimizer)
+
+    def factor(self, step: int) -> float:
+        ramp = 1 - (1 - step / self.warmup_steps) * (1 - self.warmup_scale) if step < self.warmup_steps else 1
+        return ramp * self.gamma ** sum(step >= milestone for milestone in self.milestones)
+
+
+@SCHEDULERS.register_module()
+class MultiStepLR(MultiStepWithWarmupLR):
+    """Multiplies the rate by `gamma` at each milestone, a fraction of the run."""
+
+    def __init__(self, optimizer: Optimizer, milestones: Sequence[float], total_steps: int, gamma: float = 0.1) -> None:
+        super().__init__(optimizer, milestones, total_steps, gamma, warmup_rate=0)
+
+
+@SCHEDULERS.register_module()
+class PolyLR(_Factor):
+    """(1 - step / (total_steps + 1)) ** power."""
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, power: float = 0.9) -> None:
+        self.total_steps, self.power = total_steps, power
+        super().__init__(optimizer)
+
+    def factor(self, step: int) -> float:
+        return (1 - step / (self.total_steps + 1)) ** self.power
+
+
+@SCHEDULERS.register_module()
+class ExpLR(_Factor):
+    """gamma ** (step / total_steps)."""
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, gamma: float = 0.9) -> None:
+        self.total_steps, self.gamma = total_steps, gamma
+        super().__init__(optimizer)
+
+    def factor(self, step: int) -> float:
+        return self.gamma ** (step / self.total_steps)
+
+
+@SCHEDULERS.register_module()
+class CosineAnnealingLR(lr_scheduler.CosineAnnealingLR):
+    """One half-cosine down to `eta_min`."""
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, eta_min: float = 0) -> None:
+        super().__init__(optimizer, T_max=total_steps, eta_min=eta_min)
+
+
+@SCHEDULERS.register_module()
+class OneCycleLR(lr_scheduler.OneCycleLR):
+    """torch's one-cycle policy (arXiv 1708.07120). A `pct_start` above 1 is a number of steps."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: Any,
+        total_steps: int,
+        pct_start: float = 0.3,
+        anneal_strategy: Any = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: Any = 0.85,
+        max_momentum: Any = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+    ) -> None:
+        share = float(pct_start / total_steps if pct_start > 1 else pct_start)
+        if share > 1:
+            raise ConfigError(f"pct_start={pct_start} is more than the run's {total_steps} steps.")
+        # torch divides by the length of each phase, which is 0 for a warm-up of one step or of the whole run.
+        if share * total_steps == 1 or share == 1:
+            share *= 1 - 1e-9
+        super().__init__(
+            optimizer,
+            list(max_lr) if isinstance(max_lr, tuple) else max_lr,
+            total_steps,
+            pct_start=share,
+            anneal_strategy=anneal_strategy,
+            cycle_momentum=cycle_momentum,
+            base_momentum=base_momentum,
+            max_momentum=max_momentum,
+            div_factor=div_factor,
+            final_div_factor=final_div_factor,
+            three_phase=three_phase,
+        )
+
+
+def build_scheduler(cfg: Any, optimizer: Optimizer, total_steps: int | None = None) -> Any:
+    """The scheduler of `cfg`. One that takes `total_steps` is given it, and `cfg` records it."""
+    if cfg is None:
+        return ConstantRate(optimizer)
+    if problems := SCHEDULERS.problems({key: cfg[key] for key in cfg if key != "total_steps"}, "scheduler", _SUPPLIED):
+        raise ConfigError("\n".join(problems))
+    known, is_open = parameters(SCHEDULERS.resolve(cfg["type"]))
+    if total_steps is not None:
+        cfg["total_steps"] = total_steps
+    elif "total_steps" in known and cfg.get("total_steps") is None:
+        raise ConfigError("scheduler: it needs the number of steps, which this data does not tell. Set max_iter.")
+    arguments = {key: cfg[key] for key in cfg if key != "total_steps" or "total_steps" in known or is_open}
+    return SCHEDULERS.build(arguments, {"optimizer": optimizer}, where="scheduler")
