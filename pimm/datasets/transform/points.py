@@ -1,0 +1,99 @@
+"""What the point-cloud transforms share.
+
+NumPy is slow along the long axis of an (N, 3) array, since its inner loop then has three elements. The helpers here
+work column by column instead.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pimm.utils.errors import ConfigError
+
+Sample = dict[str, Any]
+
+POINT_KEYS = ("coord", "color", "normal", "superpoint", "strength", "segment", "instance")
+
+
+def point_keys(sample: Sample) -> Sequence[str]:
+    """The keys that hold one row per point, if present."""
+    return sample.get("index_valid_keys", POINT_KEYS)
+
+
+def set_per_point(sample: Sample, key: str, values: np.ndarray) -> None:
+    """Add an entry that later selections of points keep in step with `coord`."""
+    sample[key] = values
+    if key not in point_keys(sample):
+        sample["index_valid_keys"] = [*point_keys(sample), key]
+
+
+def select_points(sample: Sample, rows: np.ndarray) -> Sample:
+    """A new sample with these rows (integers) of every key in `index_valid_keys`. Other entries are shared."""
+    selected = dict(sample)
+    size = len(sample["coord"])
+    for key in point_keys(sample):
+        if key in sample:
+            values = sample[key]
+            if len(values) != size:
+                raise ValueError(f"{describe(sample)} has {size} points, but {len(values)} rows of {key!r}.")
+            selected[key] = values.take(rows, axis=0) if isinstance(values, np.ndarray) else values[rows]
+    return selected
+
+
+def describe(sample: Sample) -> str:
+    """The subject of an error about `sample`."""
+    return f"Sample {sample['name']!r}" if "name" in sample else "The sample"
+
+
+def floats(values: Any) -> np.ndarray:
+    """`values` in their own floating type, or in float32 if they are integers."""
+    values = np.asarray(values)
+    return values if values.dtype.kind == "f" else values.astype(np.float32)
+
+
+def bounds(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The minimum and the maximum of each column."""
+    columns = np.ascontiguousarray(values.T)
+    return columns.min(axis=1), columns.max(axis=1)
+
+
+def per_column(operation: np.ufunc, values: np.ndarray, operands: Any) -> np.ndarray:
+    """`operation(values, operands)` with one operand per column, in the floating type of `values`."""
+    values = floats(values)
+    result = np.empty_like(values)
+    for column, operand in enumerate(np.broadcast_to(np.asarray(operands, values.dtype), values.shape[1:])):
+        operation(values[:, column], operand, out=result[:, column])
+    return result
+
+
+def as_tensor(values: np.ndarray) -> torch.Tensor:
+    """`values` as a tensor, copied only where torch cannot share their memory."""
+    return torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def chance(p: float) -> bool:
+    return np.random.random() < p
+
+
+def gaussian(shape: Sequence[int]) -> np.ndarray:
+    """Standard normal float32 values that follow NumPy's global seed. torch draws them several times faster."""
+    generator = torch.Generator().manual_seed(int(np.random.randint(2**32, dtype=np.int64)))
+    return torch.randn(tuple(shape), generator=generator, dtype=torch.float32).numpy()
+
+
+def checked_share(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ConfigError(f"{name}={value!r} must lie between 0 and 1.")
+    return value
+
+
+def checked_numbers(name: str, value: Any, shape: tuple[int | None, ...], form: str) -> np.ndarray:
+    """`value` as a float64 array of `shape`, in which None is any length but 0. `form` describes it in the error."""
+    array = np.array(value, dtype=object)
+    fits = array.ndim == len(shape) and all(want in (None, got) for want, got in zip(shape, array.shape, strict=True))
+    if not (fits and array.size and all(isinstance(item, numbers.Real) for item in array.flat)):
+        raise ConfigError(f"{name}={value!r} must be {form}.")
+    return array.astype(np.float64)
