@@ -135,3 +135,14 @@ def flatten(cfg: Any) -> dict[str, str]:
     """Each dotted key with its value as text, for comparing two configs without running either."""
     source = _Source()
     return {path: re.sub(r"\n *", "", source.write(value, path)) for path, value in leaves(portable(cfg))}
+
+
+def jsonable(value: Any) -> Any:
+    """A plain config with whatever JSON cannot hold turned into text."""
+    if isinstance(value, dict):
+        return {str(key): jsonable(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(child) for child in value]
+    if value is None or type(value) in (bool, int, float):
+        return value
+    return redact(getattr(value, "__qualname__", None) or str(value))

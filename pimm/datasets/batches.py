@@ -18,9 +18,10 @@ class MicroBatch(NamedTuple):
 
 
 class Step(NamedTuple):
-    """This rank's part of one optimizer update."""
+    """This rank's part of one optimizer update. `samples` counts those of all ranks."""
 
     micro_batches: list[MicroBatch]
+    samples: int = 0
     events: Sequence[tuple[str, int, str | None]] = ()  # From `pimm.datasets.tally`.
 
 
@@ -40,10 +41,16 @@ class Stream(Protocol):
 
 
 class Packing(Protocol):
-    """What `pimm.datasets.packing.build_packing(cfg, dataset, collate, seed)` returns for `data.packing`."""
+    """What `pimm.datasets.packing.build_packing` returns for `data.packing`."""
 
     def order(self) -> Order:
         """For a dataset with an index: slots are the packs, as lists of indices."""
+
+    def begin_pass(self) -> None:
+        """Count what the plan of a pass drops. Called on rank 0 as the pass's first step is loaded."""
+
+    def admit(self, index: int, sample: Any) -> Any:
+        """A loaded sample, checked against its planned length and perhaps truncated. None drops it."""
 
     def stream(self, source: Stream) -> Stream:
         """For an iterable dataset: the packs of `source`."""

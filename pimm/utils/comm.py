@@ -5,6 +5,7 @@ All ranks must call the exchanging functions together. Host values travel over g
 
 import os
 import secrets
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -39,12 +40,13 @@ def is_main_process() -> bool:
     return get_rank() == 0
 
 
-def host_group() -> Any:
-    """A gloo group of all ranks."""
+def host_group(timeout: float = 1800) -> Any:
+    """A gloo group of all ranks. The first call makes it, with `timeout` in seconds."""
     global _host_group
     world = dist.group.WORLD
     if _host_group[0] is not world:
-        _host_group = (world, world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo"))
+        is_gloo = dist.get_backend() == "gloo"
+        _host_group = (world, world if is_gloo else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
     return _host_group[1]
 
 
@@ -111,3 +113,16 @@ def on_main(function: Any, *args: Any) -> Any:
     if shared_error is not None:
         raise error or shared_error
     return result
+
+
+def first_of(data: Any) -> Any:
+    """The `data` of the lowest rank on which it is not None, or None. Its cost does not grow with the ranks."""
+    if get_world_size() == 1:
+        return data
+    speaker = int(all_reduce(torch.tensor(get_world_size() if data is None else get_rank()), "min"))
+    return None if speaker == get_world_size() else broadcast(data, speaker)
+
+
+def any_rank(flag: bool) -> bool:
+    """Whether `flag` is true on any rank."""
+    return flag if get_world_size() == 1 else bool(all_reduce(torch.tensor(int(flag)), "max"))

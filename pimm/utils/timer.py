@@ -1,5 +1,6 @@
 """A stopwatch."""
 
+from functools import lru_cache
 from time import perf_counter
 
 
@@ -37,6 +38,7 @@ class Timer:
         return self.seconds() / self._laps
 
 
+@lru_cache(maxsize=64)
 def clock_text(seconds: float) -> str:
     """`01:02:03`. The hours may exceed 24."""
     whole = int(seconds)

@@ -52,6 +52,8 @@ class OperationWatchdog:
         self.verbose_interval = verbose_interval
         self.name = name
         self.timings: dict[str, list[float]] = {}
+        #: Labels that are timed, and may take as long as they like.
+        self.patient: set[str] = set()
         self._lanes: list[Lane] = []
         self._last_summary = perf_counter()
         self._lock = threading.Lock()
@@ -89,7 +91,7 @@ class OperationWatchdog:
         for lane in list(self._lanes):
             label, start = operation = lane.current
             limit = 2 * lane.reported[1] if lane.reported[0] is operation else self.warning_threshold
-            if label is not None and now - start > limit:
+            if label is not None and label not in self.patient and now - start > limit:
                 lane.reported = (operation, now - start)
                 frame = sys._current_frames().get(lane.thread)
                 stack = "".join(traceback.format_stack(frame)).rstrip() if frame else "(the thread has ended)"

@@ -1,0 +1,118 @@
+"""Writes and reads one checkpoint file.
+
+It is a `torch.save` archive whose zip comment holds the CRC-32 of all that precedes it. `torch.load` checks nothing.
+"""
+
+import errno
+import os
+import pickle
+import re
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from pimm.checkpoint.format import check_version
+from pimm.utils.errors import CheckpointError, ConfigError
+
+_SEAL = b"pimm-crc32:"
+_SEAL_SIZE = len(_SEAL) + 8
+
+
+def checksum(file: BinaryIO, size: int) -> int:
+    """The CRC-32 of the first `size` bytes."""
+    file.seek(0)
+    crc = 0
+    while size > 0 and (chunk := file.read(min(size, 2**22))):
+        crc, size = zlib.crc32(chunk, crc), size - len(chunk)
+    return crc
+
+
+def write_file(path: Path, content: Any) -> None:
+    """Write and make durable. The caller renames it into place."""
+    with open(path, "w+b") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error about its archive.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        file.seek(-2, os.SEEK_END)  # The archive ends with the length of its comment.
+        file.write(struct.pack("<H", _SEAL_SIZE))
+        crc = checksum(file, file.tell())
+        file.write(_SEAL + b"%08x" % crc)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def seal_of(path: Path) -> bytes | None:
+    """The checksum that the file claims, which also tells two checkpoints apart. None if it has none."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(-_SEAL_SIZE, os.SEEK_END)
+            tail = file.read()
+    except OSError:
+        return None
+    return tail.removeprefix(_SEAL) if tail.startswith(_SEAL) else None
+
+
+def verify_file(path: Path) -> None:
+    """Raise `CheckpointError` if the file is damaged. One that pimm did not write is judged by its zip CRCs."""
+    try:
+        with open(path, "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            if size == 0:
+                raise ValueError("it is empty")
+            if (seal := seal_of(path)) is not None:
+                if b"%08x" % checksum(file, size - _SEAL_SIZE) != seal:
+                    raise ValueError("its checksum does not match")
+                return
+            file.seek(0)
+            if file.read(1) == b"\x80":
+                return  # torch's format from before zip archives, which has no checksum.
+            with zipfile.ZipFile(file) as archive:
+                if any(member.CRC for member in archive.infolist()) and archive.testzip() is not None:
+                    raise ValueError("its checksum does not match")
+    except Exception as error:
+        reason = "it is cut short, or is no checkpoint" if isinstance(error, zipfile.BadZipFile) else error
+        raise CheckpointError(f"{path} is damaged: {reason}.") from None
+
+
+def _numpy_globals() -> list[Any]:
+    """What a pickled NumPy number or numeric array needs, under the module names of NumPy 1 and 2."""
+    builders: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+    named = [
+        (builder, f"numpy.{core}.multiarray.{builder.__name__}") for builder in builders for core in ("core", "_core")
+    ]
+    return [*named, np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+
+
+def read_file(path: Path, allow_pickle: bool = False) -> Any:
+    """The file's content, on the CPU. Nothing in it runs unless `allow_pickle` says so."""
+    try:
+        with torch.serialization.safe_globals(_numpy_globals()), open(path, "rb") as file:
+            content = torch.load(file, map_location="cpu", weights_only=not allow_pickle)
+    except Exception as error:
+        needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if needed is None:
+            raise CheckpointError(f"{path} cannot be read: {type(error).__name__}: {str(error)[:300]}") from error
+        raise ConfigError(
+            f"{path} holds a pickled object ({needed[1]}), and loading it could run code. "
+            "If you trust the file, set allow_pickle=True."
+        ) from None
+    check_version(content, path)
+    return content
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's entries durable."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems have no such call.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,125 @@
+"""A sharded checkpoint: a folder of `torch.distributed.checkpoint` files, and `state.pth` with everything else.
+
+`state.pth` has each sharded tensor's shape and each file's checksum, so that any number of ranks can read the folder.
+"""
+
+import pickle
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pimm.checkpoint.files import checksum, read_file, sync_folder, verify_file, write_file
+from pimm.checkpoint.format import MARKER, is_sharded_tensor
+from pimm.utils.errors import CheckpointError
+
+STATE_FILE = "state.pth"
+_METADATA_GLOBALS = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size",),
+    "pathlib": ("PosixPath",),
+    "pathlib._local": ("PosixPath",),
+}
+
+
+def _checksum(path: Path) -> int:
+    with open(path, "rb") as file:
+        return checksum(file, path.stat().st_size)
+
+
+def write_folder(folder: Path, content: dict[str, Any], shards: dict[str, Any], group: Any) -> None:
+    """All ranks call this together. `group` is a gloo group that the training thread does not use."""
+    from torch.distributed import checkpoint as dcp
+
+    rank = dist.get_rank()
+    try:
+        dcp.save(shards, storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), process_group=group)
+    except dcp.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None
+    own = [*folder.glob(f"__{rank}_*.distcp"), *([folder / ".metadata"] if rank == 0 else [])]
+    gathered: list[Any] | None = [None] * dist.get_world_size() if rank == 0 else None
+    dist.gather_object({path.name: _checksum(path) for path in own}, gathered, group=group)
+    if gathered is not None:
+        write_file(folder / STATE_FILE, content | {"files": {k: v for part in gathered for k, v in part.items()}})
+        sync_folder(folder)
+
+
+def verify_folder(folder: Path, rank: int = 0, world_size: int = 1) -> None:
+    """Check this rank's share of the files."""
+    verify_file(folder / STATE_FILE)
+    for name, expected in sorted(read_file(folder / STATE_FILE)["files"].items())[rank::world_size]:
+        if not (folder / name).is_file() or _checksum(folder / name) != expected:
+            raise CheckpointError(f"{folder} is damaged: {name} is missing, or its checksum does not match.")
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """torch reads `.metadata` with plain pickle, which would run whatever a foreign folder held."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in _METADATA_GLOBALS.get(module, ()):
+            raise pickle.UnpicklingError(f"its metadata names {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _placeholders(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and value.get(MARKER) == "shard":
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _placeholders(child)
+
+
+def read_shards(folder: Path, content: Any, mesh: Any = None) -> dict[str, Any]:
+    """The sharded tensors that `content` refers to: this rank's part of each on `mesh`, or else each whole."""
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed import tensor as dtensor
+
+    class Reader(dcp.FileSystemReader):
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            with open(folder / ".metadata", "rb") as file:
+                return _MetadataUnpickler(file).load()
+
+    def allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        if mesh is None:
+            return torch.empty(shape, dtype=dtype)
+        return dtensor.empty(
+            shape, dtype=dtype, device_mesh=mesh, placements=[dtensor.Shard(0) if shape else dtensor.Replicate()]
+        )
+
+    shards = {entry["key"]: allocate(entry["shape"], entry["dtype"]) for entry in _placeholders(content)}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*single process")
+            dcp.load(shards, storage_reader=Reader(folder), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise CheckpointError(f"{folder} cannot be read: {next(iter(error.failures.values()))[0]}") from None
+    return shards
+
+
+def shard_like(saved: Any, live: Any) -> Any:
+    """`saved`, with each whole tensor cut as its counterpart in `live` is. No rank talks to another."""
+    if is_sharded_tensor(live) and isinstance(saved, torch.Tensor) and not is_sharded_tensor(saved):
+        from torch.distributed.tensor import distribute_tensor
+
+        if saved.shape == live.shape:
+            return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
+    elif isinstance(saved, dict) and isinstance(live, dict):
+        for key in saved.keys() & live.keys():
+            saved[key] = shard_like(saved[key], live[key])
+    elif isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):
+        return [shard_like(*pair) for pair in zip(saved, live, strict=True)]
+    return saved

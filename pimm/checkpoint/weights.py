@@ -1,0 +1,146 @@
+"""Reads weights from our checkpoints, Pointcept's, plain state dicts and safetensors, and loads them into a model."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from pimm.checkpoint.files import read_file, verify_file
+from pimm.checkpoint.sharded import STATE_FILE, shard_like, verify_folder
+from pimm.checkpoint.store import LAST, CheckpointStore, complete, state_file
+from pimm.utils.errors import CheckpointError, ConfigError, suggest
+
+logger = logging.getLogger("pimm")
+
+EMA_KEY = "ema_state_dict"
+
+
+class LoadReport(NamedTuple):
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+
+
+def find_checkpoint(path: str | os.PathLike[str]) -> Path:
+    """The checkpoint that `path` means: a file, a sharded folder (with or without `.pth`), or a run's last one."""
+    given = Path(path).expanduser()
+    if given.is_file() or (given / STATE_FILE).is_file():
+        return given
+    if given.suffix == ".pth" and (given.with_suffix("") / STATE_FILE).is_file():
+        return given.with_suffix("")
+    if given.is_dir():
+        for store in (CheckpointStore(given / "model"), CheckpointStore(given)):
+            if found := store.named(LAST) or next(iter(store.candidates()), None):
+                return found
+        raise ConfigError(f"{given} holds no checkpoint.")
+    nearby = os.listdir(given.parent) if given.parent.is_dir() else []
+    raise ConfigError(f"The weights {str(given)!r} do not exist.{suggest(given.name, nearby)}")
+
+
+def read_weights(path: str | os.PathLike[str], ema: bool = False, allow_pickle: bool = False) -> dict[str, Any]:
+    """A state dict of whole tensors on the CPU, without wrapper prefixes. `ema` takes the averaged weights."""
+    source = find_checkpoint(path)
+    if source.suffix.lower() == ".safetensors":
+        content = _read_safetensors(source)
+    else:
+        (verify_folder if source.is_dir() else verify_file)(source)
+        content = read_file(state_file(source), allow_pickle)
+    if isinstance(content, torch.nn.Module):
+        content = content.state_dict()
+    if not isinstance(content, Mapping):
+        raise ConfigError(f"{source} holds a {type(content).__name__}, and no weights.")
+    state = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), Mapping)), content)
+    if ema:
+        averages = [own[EMA_KEY] for own in content.get("hooks", {}).values() if EMA_KEY in own]
+        if not averages:
+            raise ConfigError(f"{source} holds no averaged weights: its run had no ModelEMA hook.")
+        state = {**state, **averages[0]}
+    if "format_version" in content:
+        return complete(source, state)
+    if not any(isinstance(value, torch.Tensor) for value in state.values()):
+        raise ConfigError(f"{source} holds no weights. Its keys: {_some(list(map(str, state)))}.")
+    return strip_wrappers(state)
+
+
+def _read_safetensors(path: Path) -> Any:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged: {error}.") from None
+
+
+def strip_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` without the prefixes of DDP and `torch.compile`."""
+    plain = {str(key).replace("_orig_mod.", ""): value for key, value in state.items()}
+    if all(key.startswith("module.") for key in plain):
+        return {key.removeprefix("module."): value for key, value in plain.items()}
+    return plain
+
+
+def rewrite_keys(state: Mapping[str, Any], keywords: str, replacement: str) -> dict[str, Any]:
+    """Pointcept's rule: each key is read as if it began with `module.`, and the first `keywords` in it is replaced.
+
+    Where a rewritten key lands on one that was left alone, the rewritten one wins.
+    """
+    hits = [key for key in state if keywords in f"module.{key}"]
+    if not hits:
+        logger.warning(f"keywords={keywords!r} occurs in no key of the weights, which include {_some(list(state))}.")
+    rewritten = {f"module.{key}".replace(keywords, replacement, 1).removeprefix("module."): state[key] for key in hits}
+    return {key: state[key] for key in state if keywords not in f"module.{key}"} | rewritten
+
+
+def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool = False) -> LoadReport:
+    """Copy the matching entries into `module`, sharded or not. Matching nothing is an error, as is a wrong shape."""
+    live = module.state_dict()
+    if not live.keys() & state.keys() and any(f"module.{key}" in live for key in state):
+        state = {f"module.{key}": value for key, value in state.items()}  # The model's own attribute, not DDP's.
+    loaded = [key for key in live if key in state]
+    if not loaded:
+        raise ConfigError(
+            f"No key of the weights ({_some(list(state))}) matches one of the model ({_some(list(live))}). "
+            "CheckpointLoader's keywords and replacement can rewrite them."
+        )
+    shapes = ((key, _shape(state[key]), _shape(live[key])) for key in loaded)
+    if wrong := [
+        f"{key} is {saved} there and {own} here" for key, saved, own in shapes if saved and own and saved != own
+    ]:
+        raise ConfigError(
+            f"The weights do not fit the model: {_some(wrong)}. "
+            "To leave a layer out, rename it with CheckpointLoader's keywords and replacement."
+        )
+    # A tied weight may be stored under one of its names only.
+    tied = {_storage(live[key]) for key in loaded} - {None}
+    missing = [key for key in live if key not in state and _storage(live[key]) not in tied]
+    report = LoadReport(loaded, missing, [key for key in state if key not in live])
+    if strict and (report.missing or report.unexpected):
+        raise ConfigError(f"The weights must match the model exactly. {describe(report)}")
+    module.load_state_dict(shard_like({key: state[key] for key in loaded}, live), strict=False)
+    return report
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) else None
+
+
+def _storage(value: Any) -> tuple[int, int] | None:
+    if type(value) is not torch.Tensor or value.layout is not torch.strided or not value.numel():
+        return None
+    return value.data_ptr(), value.numel()
+
+
+def describe(report: LoadReport) -> str:
+    parts = [
+        f"{len(keys)} {what}" + (f" ({_some(keys, 8)})" if keys else "")
+        for what, keys in zip(report._fields[1:], report[1:], strict=True)
+    ]
+    return f"Tensors: {len(report.loaded)} loaded, {', '.join(parts)}."
+
+
+def _some(items: Sequence[str], limit: int = 3) -> str:
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

@@ -1,0 +1,110 @@
+"""The loader of held-out data. Over all ranks it gives every sample exactly once."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from pimm.datasets import tally
+from pimm.datasets.batches import MicroBatch
+from pimm.datasets.collate import Collate, build_collate
+from pimm.datasets.custom import count_samples
+from pimm.datasets.feed import is_stream
+from pimm.datasets.samples import SampleLoader
+from pimm.datasets.stream import SeededStream
+from pimm.datasets.workers import Reader, Workers
+from pimm.utils import comm
+from pimm.utils.seeding import derive_seed, preserved_rng, seed_at, seed_host
+
+logger = logging.getLogger("pimm")
+
+
+class EvalLoader:
+    """`batch_size` is per rank, and `max_samples` keeps the first so many overall.
+
+    A sample's seed depends on its index alone, so every pass sees the same data.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        num_workers: int = 0,
+        collate: Collate | None = None,
+        seed: int = 0,
+        max_samples: int | None = None,
+    ) -> None:
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.collate = collate or build_collate(None, dataset)
+        self.seed = seed
+        self.max_samples = max_samples
+        self._samples = SampleLoader(dataset)
+        self._warned = False
+
+    def _size(self) -> int:
+        return len(self.dataset) if self.max_samples is None else min(len(self.dataset), self.max_samples)
+
+    def __len__(self) -> int:
+        """The number of batches, the same on every rank."""
+        return -(-self._size() // (self.batch_size * comm.get_world_size()))
+
+    def batches(self) -> Iterator[MicroBatch]:
+        """This rank's batches. A rank whose share has run out gets fillers, with `samples == 0`."""
+        if is_stream(self.dataset):
+            yield from self._stream_batches()
+            return
+        if self._samples.dataset is not self.dataset:
+            self._samples = SampleLoader(self.dataset)
+        size, stride = self._size(), self.batch_size * comm.get_world_size()
+        starts = (turn * stride + comm.get_rank() * self.batch_size for turn in range(len(self)))
+        shares = (range(start, min(start + self.batch_size, size)) for start in starts)
+        reader = Reader.map(self._load, shares, Workers(min(self.num_workers, len(self)) if len(self) > 1 else 0))
+        try:
+            yield from reader
+        finally:
+            reader.close()
+
+    def _load(self, share: range) -> MicroBatch:
+        indices, base = share or range(1), derive_seed(self.seed, "evaluation")
+        _, samples = self._samples.load(indices, base, indices)
+        seed_host(seed_at(base, -1 - indices[0]))
+        data = self.collate(samples)
+        for name, _, note in tally.collect():  # Kept out of the training data's counters.
+            logger.warning(f"Held-out data: {note or name}")
+        return MicroBatch(data, list(share), len(share))
+
+    def _stream_batches(self) -> Iterator[MicroBatch]:
+        """A stream splits itself over ranks, so its samples are numbered in turns: rank 0's first, rank 1's first..."""
+        rank, world = comm.get_rank(), comm.get_world_size()
+        numbers = itertools.count(rank, world) if self.max_samples is None else range(rank, self.max_samples, world)
+        items = zip(numbers, SeededStream(self.dataset, self.seed, rank).read(0), strict=False)
+        spare = None
+        while True:
+            with preserved_rng():
+                chunk = list(itertools.islice(items, self.batch_size))
+            offers = comm.all_gather((bool(chunk), spare is None and chunk and chunk[0][1][1]))
+            if not any(has_data for has_data, _ in offers):
+                return
+            spare = spare or next(sample for has_data, sample in offers if has_data)
+            data = self.collate([sample for _, (_, sample) in chunk] or [spare])
+            yield MicroBatch(data, [number for number, _ in chunk], len(chunk))
+
+    def __iter__(self) -> Iterator[Any]:
+        """The batches alone, fillers included, so that code with a collective in its loop does not hang."""
+        for batch in self.batches():
+            if not batch.samples and not self._warned:
+                self._warned = True
+                logger.warning(
+                    "This rank's share of the held-out data is short, so it repeats a sample. "
+                    "For exact figures, loop over val_loader.batches() and skip those with samples == 0."
+                )
+            yield batch.data
+
+
+def batches_of(loader: Any) -> Iterator[MicroBatch]:
+    """The batches of an `EvalLoader`, or of any iterable that a trainer's subclass built in its place."""
+    if isinstance(loader, EvalLoader):
+        return loader.batches()
+    return (MicroBatch(data, (), count_samples(data)) for data in loader)

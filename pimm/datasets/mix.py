@@ -1,0 +1,33 @@
+"""`mix_prob`: merges neighbouring point clouds of a batch in pairs (Mix3D, arXiv 2110.02210)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pimm.datasets.collate import is_offset_key
+from pimm.utils.errors import ConfigError
+from pimm.utils.seeding import derive_seed
+
+
+def is_mixed(mix_prob: float, seed: int, epoch: int, step: int) -> bool:
+    """Drawn once per global batch, so that every rank and micro-batch agrees."""
+    return mix_prob > 0 and derive_seed(seed, "mix", epoch, step) < mix_prob * 2**63
+
+
+def merge_pairs(batch: Any) -> dict[str, Any]:
+    """The batch with samples 2i and 2i+1 as one cloud. Their instance ids stay distinct."""
+    if not isinstance(batch, Mapping) or "offset" not in batch:
+        raise ConfigError("mix_prob needs point clouds, whose samples have an 'offset' key. Set mix_prob=0.")
+    merged = dict(batch)
+    ends = batch["offset"].tolist()
+    if "instance" in batch:
+        instance = merged["instance"] = batch["instance"].clone()
+        for start, middle, stop in zip([0, *ends[1::2]], ends[::2], ends[1::2], strict=False):
+            if middle > start:
+                second = instance[middle:stop]
+                second[second >= 0] += instance[start:middle].max().clamp(min=-1) + 1
+    for key, value in batch.items():
+        if is_offset_key(key) and isinstance(value, torch.Tensor) and value.ndim == 1 and not value.is_floating_point():
+            merged[key] = torch.cat([value[1:-1:2], value[-1:]])
+    return merged

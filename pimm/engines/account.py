@@ -1,0 +1,82 @@
+"""Where a job's time went, and the lines with which it ends."""
+
+import os
+import shlex
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pimm.engines.calls import HookCalls
+from pimm.utils.process import as_typed, own_command
+
+_PARTS = {"loading": "data", "stepping": "step", "saving": "saving", "logging": "logging"}
+
+
+def time_account(timings: dict[str, list[float]], calls: HookCalls, earlier: dict[str, Any]) -> dict[str, Any]:
+    """Seconds per part and per hook, added to the `earlier` jobs' account. An evaluator's time is validation."""
+    parts: Counter[str] = Counter(earlier.get("parts", {}))
+    hooks: Counter[str] = Counter(earlier.get("hooks", {}))
+    for label, part in _PARTS.items():
+        parts.update({part: timings.get(label, [0, 0])[1]})  # type: ignore[dict-item]
+    for call in (call for phase in calls.phases.values() for call in phase if call.label in timings):
+        seconds: Any = timings[call.label][1]
+        parts["validation" if call.hook.evaluates else "hooks"] += seconds
+        hooks[call.identity] += seconds
+    return {"parts": dict(parts.most_common()), "hooks": dict(hooks.most_common())}
+
+
+def account_lines(account: dict[str, Any]) -> list[str]:
+    total = sum(account["parts"].values()) or 1
+
+    def listed(seconds: dict[str, float], limit: int) -> str:
+        return ", ".join(f"{name} {own:.2f} s ({own / total:.0%})" for name, own in list(seconds.items())[:limit])
+
+    parts = account["parts"] | {name: account["parts"].get(name, 0) for name in ("validation", "saving")}
+    return [
+        f"Time: {listed(parts, 9)}",
+        *([f"Costliest hooks: {listed(account['hooks'], 3)}"] if account["hooks"] else []),
+    ]
+
+
+def tensorboard_command(folder: str) -> str:
+    beside = Path(sys.executable).with_name("tensorboard")
+    return shlex.join([as_typed(str(beside)) if beside.exists() else "tensorboard", "--logdir", folder])
+
+
+def resume_command(folder: str) -> str:
+    """This job's command, changed to continue the run. A key given in it is left out."""
+    words = shlex.split(os.environ["PIMM_COMMAND"]) if "PIMM_COMMAND" in os.environ else own_command()
+    if not any(word.startswith("--config-file") for word in words):
+        words = [as_typed(sys.executable), "-m", "pimm", "train", "--config-file", str(Path(folder, "config.py"))]
+    elif "TORCHELASTIC_RUN_ID" in os.environ and "PIMM_COMMAND" not in os.environ:
+        words += ["--num-gpus", os.environ.get("LOCAL_WORLD_SIZE", "1")]
+    dropped = ("resume=", "overwrite=", "save_path=", "wandb_key=")
+    kept = [word for word in words if not word.removeprefix("--options=").startswith(dropped)]
+    ends = [*kept[1:], "--"]
+    kept = [word for word, after in zip(kept, ends, strict=True) if word != "--options" or not after.startswith("--")]
+    return shlex.join([*kept, "--options", f"save_path={folder}", "resume=auto", "overwrite=False"])
+
+
+def last_lines(trainer: Any, status: str, account: dict[str, Any]) -> list[str]:
+    """What a job says as it ends."""
+    folder, info = trainer.cfg.save_path, trainer.comm_info
+    if status == "failed":
+        return [f"Failed after step {trainer.global_step}. The log is in {folder}."]
+    lines = account_lines(account)
+    if counts := trainer.counters.tags() | (
+        {"skipped steps": trainer.stepper.skipped} if trainer.stepper.skipped else {}
+    ):
+        lines += [
+            f"Counted: {', '.join(f'{tag} {count}' for tag, count in counts.items())}",
+            *trainer.counters.bad_samples,
+        ]
+    if status == "stopped":
+        return [*lines, f"To resume: {resume_command(folder)}"]
+    result = f"Finished after {trainer.global_step} steps" + (
+        f" ({trainer.stop_reason})" if trainer.stop_reason else ""
+    )
+    if info.get("current_metric_value") is not None:
+        name, last = info.get("current_metric_name", "metric"), float(info["current_metric_value"])
+        result += f". Validation {name}: {last:.4f} at the end, {trainer.best_metric_value:.4f} at best"
+    return [*lines, f"{result}.", f"Run folder: {folder}", f"To see the curves: {tensorboard_command(folder)}"]

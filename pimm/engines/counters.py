@@ -1,0 +1,63 @@
+"""Adds up what loading has skipped, dropped or truncated, over the ranks and over the whole life of the run."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from pimm.datasets.samples import BAD_SAMPLES
+from pimm.utils import comm
+from pimm.utils.errors import SampleError
+
+logger = logging.getLogger("pimm")
+
+_NOTES_SHOWN = 20
+
+
+class DataCounters:
+    """A bad sample counts once, however many passes meet it."""
+
+    def __init__(self, max_bad_samples: int) -> None:
+        self.max_bad_samples = max_bad_samples
+        self.totals: Counter[str] = Counter()
+        self.bad_samples: list[str] = []
+        self.pending: list[tuple[str, int, str | None]] = []
+        self._shown: Counter[str] = Counter()
+
+    def add(self, events: Iterable[tuple[str, int, str | None]]) -> None:
+        """Take this rank's counts. With other ranks about, they wait for `settle`."""
+        if comm.get_world_size() == 1:
+            self._add(events)
+        else:
+            self.pending += events
+
+    def settle(self) -> None:
+        """Merge what the ranks have counted. All of them call this together."""
+        pending, self.pending = self.pending, []
+        for events in comm.all_gather(pending):
+            self._add(events)
+
+    def _add(self, events: Iterable[tuple[str, int, str | None]]) -> None:
+        for name, amount, note in events:
+            if name == BAD_SAMPLES and note:
+                if note.partition("\n")[0] in self.bad_samples:
+                    continue
+                self.bad_samples.append(note.partition("\n")[0])
+                if len(self.bad_samples) > self.max_bad_samples:
+                    raise SampleError(
+                        f"More samples have failed than data.max_bad_samples={self.max_bad_samples} allows:\n"
+                        + "\n".join([*self.bad_samples[:-1], note])
+                    )
+            self.totals[name] += amount
+            self._shown[name] += bool(note)
+            if note and comm.is_main_process() and (name == BAD_SAMPLES or self._shown[name] <= _NOTES_SHOWN):
+                logger.warning(note)
+
+    def tags(self) -> dict[str, int]:
+        return {f"data/{name}": total for name, total in sorted(self.totals.items())}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": dict(self.totals), "bad_samples": list(self.bad_samples)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.totals, self.bad_samples = Counter(state["totals"]), list(state["bad_samples"])

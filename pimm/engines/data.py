@@ -1,0 +1,89 @@
+"""Builds the datasets and the loaders that a config's `data` describes."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import torch
+
+from pimm.datasets.builder import DATASETS
+from pimm.datasets.collate import build_collate
+from pimm.datasets.evaluation import EvalLoader
+from pimm.datasets.feed import Batching, Feed, is_stream
+from pimm.datasets.loader import TrainLoader
+from pimm.datasets.stream import StreamLoader
+from pimm.datasets.workers import Workers
+from pimm.utils import comm
+from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.registry import located, type_name
+from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
+
+
+def passes_per_round(cfg: Any) -> int:
+    return 1 if cfg.eval_epoch is None else max(cfg.epoch // cfg.eval_epoch, 1)
+
+
+def dataset_of(cfg: Any, name: str, module: torch.nn.Module | None) -> Any:
+    """The dataset `cfg.data[name]`, built under a seed of its own that all ranks share."""
+    entry = cfg.data.get(name)
+    if not isinstance(entry, Mapping):
+        raise ConfigError(f"The config has no dataset data.{name}.{suggest(name, set(cfg.data) - {name})}")
+    with preserved_rng():
+        seed_all(derive_seed(cfg.seed, "dataset", name))
+        dataset = DATASETS.build(entry, where=f"data.{name}")
+        if hasattr(dataset, "bind_run"):
+            try:
+                dataset.bind_run(cfg, module)
+            except ConfigError as error:
+                raise ConfigError(f"data.{name} ({type_name(entry)}): {error}") from error
+    if not is_stream(dataset) and not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+        raise ConfigError(f"data.{name} ({type_name(entry)}): a dataset needs __len__ and __getitem__, or __iter__.")
+    if isinstance(dataset, Sized) and len(dataset) == 0 and not (is_stream(dataset) and comm.get_world_size() > 1):
+        raise ConfigError(f"data.{name} ({type_name(entry)}): the dataset is empty.")
+    return dataset
+
+
+def train_loader_of(cfg: Any, dataset: Any, device: torch.device) -> Feed:
+    collate = build_collate(cfg.data.get("collate"), dataset)
+    batching = Batching(
+        batch_size=cfg.batch_size,
+        accumulation=cfg.gradient_accumulation_steps,
+        passes=passes_per_round(cfg),
+        seed=cfg.seed,
+        rank=comm.get_rank(),
+        world_size=comm.get_world_size(),
+        collate=collate,
+        packing=_packing_of(cfg, dataset, collate),
+        mix_prob=cfg.mix_prob,
+        max_bad_samples=cfg.data.get("max_bad_samples", 0),
+        workers=Workers(cfg.num_worker_per_gpu, cfg.prefetch_factor, device.type == "cuda"),
+    )
+    if cfg.data.get("replay") is not None:
+        from pimm.datasets.replay.feed import build_replay
+
+        return build_replay(cfg.data.replay, dataset, batching)
+    return (StreamLoader if is_stream(dataset) else TrainLoader)(dataset, batching)
+
+
+def _packing_of(cfg: Any, dataset: Any, collate: Any) -> Any:
+    if cfg.data.get("packing") is None:
+        return None
+    if cfg.mix_prob:
+        raise ConfigError(
+            f"mix_prob={cfg.mix_prob} pairs samples by their place in a batch, which data.packing changes. Set one off."
+        )
+    from pimm.datasets.packing import build_packing
+
+    with located("data.packing", cfg.data.packing):
+        return build_packing(
+            cfg.data.packing,
+            dataset,
+            collate,
+            cfg.seed,
+            packs_per_step=cfg.batch_size * cfg.gradient_accumulation_steps,
+            max_bad_samples=cfg.data.get("max_bad_samples", 0),
+        )
+
+
+def eval_loader_of(cfg: Any, dataset: Any, batch_size: int, max_samples: int | None = None) -> EvalLoader:
+    collate = build_collate(cfg.data.get("collate"), dataset)
+    return EvalLoader(dataset, batch_size, cfg.num_worker_per_gpu, collate, cfg.seed, max_samples)

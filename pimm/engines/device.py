@@ -1,0 +1,58 @@
+"""Moves batches to the device, recursively and with their dtypes."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any
+
+import torch
+
+
+def _map(batch: Any, move: Callable[[Any], Any]) -> Any:
+    if isinstance(batch, torch.Tensor) or (not isinstance(batch, Mapping) and callable(getattr(batch, "to", None))):
+        return move(batch)
+    if isinstance(batch, Mapping):
+        moved: Any = copy(batch) if hasattr(batch, "__setitem__") else {}
+        for key, value in batch.items():
+            moved[key] = _map(value, move)
+        return moved
+    if isinstance(batch, list | tuple):
+        items = [_map(value, move) for value in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = [field.name for field in dataclasses.fields(batch) if field.init]
+        return dataclasses.replace(batch, **{name: _map(getattr(batch, name), move) for name in fields})
+    return batch
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """`batch` on `device`. Copies to a GPU do not block."""
+    if device.type == "cpu":
+        return batch
+    return _map(batch, lambda value: value.to(device, non_blocking=device.type == "cuda"))
+
+
+class Uploader:
+    """Copies on a CUDA stream of its own. The host runs ahead of the GPU, so copy and compute overlap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __call__(self, batch: Any) -> Any:
+        if self._stream is None:
+            return to_device(batch, self.device)
+        compute = torch.cuda.current_stream(self.device)
+
+        def move(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or not value.is_cpu or value.layout is not torch.strided:
+                return value.to(self.device, non_blocking=True)
+            pinned = value if value.is_pinned() else value.contiguous().pin_memory()
+            with torch.cuda.stream(self._stream):
+                moved = pinned.to(self.device, non_blocking=True)
+            moved.record_stream(compute)
+            return moved
+
+        moved = _map(batch, move)
+        compute.wait_stream(self._stream)
+        return moved

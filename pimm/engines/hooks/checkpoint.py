@@ -1,0 +1,47 @@
+"""The hooks that say how weights are loaded and when checkpoints are saved. The trainer does both."""
+
+from pimm.engines.hooks.builder import HOOKS
+from pimm.engines.hooks.default import HookBase
+from pimm.engines.saving import SavePolicy
+from pimm.utils.errors import ConfigError
+
+
+@HOOKS.register_module()
+class CheckpointLoader(HookBase):
+    """Rewrites the keys of `weight`: the first `keywords` in each, read as if it began with `module.`, is replaced."""
+
+    draws_random = False
+
+    def __init__(self, keywords: str = "", replacement: str | None = None, strict: bool = False) -> None:
+        self.keywords = keywords
+        self.replacement = replacement
+        self.strict = strict
+
+    def check_setup(self) -> None:
+        self.trainer.weight_rules.append((self.keywords, self.replacement, self.strict))
+
+
+@HOOKS.register_module()
+class CheckpointSaver(HookBase):
+    """Saves after each round and at the intervals given, keeps the best, and keeps every `save_freq`-th round."""
+
+    draws_random = False
+
+    def __init__(
+        self,
+        save_freq: int | None = None,
+        every_n_steps: int | None = None,
+        every_n_minutes: float | None = None,
+        keep_last: int = 2,
+    ) -> None:
+        self.policy = SavePolicy(save_freq, every_n_steps, every_n_minutes, keep_last)
+        for name, value in self.policy._asdict().items():
+            if value is not None and not value > 0:
+                raise ConfigError(
+                    f"{name}={value} must be above 0" + ("." if name == "keep_last" else ", or None for never.")
+                )
+
+    def check_setup(self) -> None:
+        if self.trainer.save_policy is not None:
+            raise ConfigError("another hook already saves checkpoints. One CheckpointSaver takes all the intervals.")
+        self.trainer.save_policy = self.policy

@@ -1,0 +1,133 @@
+"""Starts the ranks of `--num-gpus` with torch's launcher, passes signals on to them, and reports how they ended."""
+
+import logging
+import os
+import shlex
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from pimm.utils.errors import ConfigError
+from pimm.utils.process import STOP_SIGNALS, own_command
+
+logger = logging.getLogger("pimm")
+
+_SHUTDOWN_SECONDS = 600
+
+
+def launch(
+    main_func: Callable[..., Any],
+    num_gpus_per_machine: int = 1,
+    num_machines: int = 1,
+    machine_rank: int = 0,
+    dist_url: str = "auto",
+    cfg: Sequence[Any] = (),
+) -> None:
+    """Call `main_func(*cfg)` on every rank.
+
+    For several ranks, this program is run again with the same command line, once per rank, and `main_func` is called
+    there. Under `torchrun` the ranks exist already. Raises `SystemExit` if a rank does not finish.
+    """
+    if num_gpus_per_machine < 1 or num_machines < 1:
+        raise ConfigError(f"--num-gpus {num_gpus_per_machine} and --num-machines {num_machines} must be at least 1.")
+    if not 0 <= machine_rank < num_machines:
+        raise ConfigError(f"--machine-rank {machine_rank} must be from 0 to {num_machines - 1}. See --num-machines.")
+    ranks = num_gpus_per_machine * num_machines
+    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+        if ranks not in (1, int(os.environ["WORLD_SIZE"])):
+            raise ConfigError(f"The launcher started {os.environ['WORLD_SIZE']} ranks, and the flags ask for {ranks}.")
+        main_func(*cfg)
+    elif ranks == 1:
+        main_func(*cfg)
+    elif status := _run_ranks(num_gpus_per_machine, num_machines, machine_rank, _endpoint(dist_url, num_machines)):
+        raise SystemExit(status)
+
+
+def _endpoint(url: str, machines: int) -> str:
+    if url == "auto":
+        if machines > 1:
+            raise ConfigError("--num-machines above 1 needs --dist-url tcp://HOST:PORT, the address of machine 0.")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return f"127.0.0.1:{probe.getsockname()[1]}"
+    with suppress(ValueError):
+        parts = urlsplit(url if "://" in url else f"tcp://{url}")
+        if parts.scheme == "tcp" and parts.hostname and parts.port:
+            return parts.netloc
+    raise ConfigError(f"--dist-url {url!r} must be auto or tcp://HOST:PORT.")
+
+
+def _run_ranks(per_machine: int, machines: int, machine_rank: int, endpoint: str) -> int:
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.update(PIMM_LAUNCHER_PID=str(os.getpid()), PIMM_COMMAND=shlex.join(own_command()))
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    config = LaunchConfig(
+        min_nodes=machines,
+        max_nodes=machines,
+        nproc_per_node=per_machine,
+        run_id="pimm",
+        rdzv_backend="static",
+        rdzv_endpoint=endpoint,
+        rdzv_configs={"rank": machine_rank},
+        max_restarts=0,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+    )
+    errors: list[Exception] = []
+
+    def supervise() -> None:
+        try:
+            elastic_launch(config, sys.executable)("-u", *sys.orig_argv[1:])
+        except Exception as error:
+            errors.append(error)
+
+    # Off the main thread, torch installs no signal handlers. Its own would hide the ranks' exit statuses.
+    thread = threading.Thread(target=supervise, daemon=True)
+    _forward_signals()
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.2)
+    if errors and not hasattr(errors[0], "failures"):
+        raise errors[0]
+    return _status({rank: failure.exitcode for rank, failure in errors[0].failures.items()}) if errors else 0  # type: ignore[attr-defined]
+
+
+def _forward_signals() -> None:
+    import psutil
+
+    received: list[int] = []
+
+    def forward(number: int, frame: Any) -> None:
+        ranks = psutil.Process().children()
+        at_once = not ranks or (number == signal.SIGINT and number in received)
+        received.append(number)
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(signal.SIGKILL if at_once else number)
+        if at_once:
+            os._exit(128 + number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, forward)
+
+
+def _status(codes: dict[int, int]) -> int:
+    """One exit status for the job, from those of its ranks. A negative one is a death by that signal."""
+    crashed = {rank: -code for rank, code in codes.items() if code < 0 and -code not in STOP_SIGNALS}
+    for rank, number in crashed.items():
+        hint = " The machine may have run out of memory." if number == signal.SIGKILL else ""
+        logger.error(f"Rank {rank} was killed by {signal.Signals(number).name}.{hint}")
+    if 2 in codes.values():
+        return 2
+    if crashed or (failed := [rank for rank, code in codes.items() if 0 < code <= 128]):
+        if not crashed:
+            logger.error(f"Ranks that failed, with their exit statuses: { {rank: codes[rank] for rank in failed} }.")
+        return 1
+    return max(codes.values()) if max(codes.values()) > 0 else 128 - max(codes.values())

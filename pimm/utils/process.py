@@ -1,0 +1,39 @@
+"""What pimm's processes agree on: the signals that stop a run, and that none outlives its parent."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from pimm.utils.redaction import redact_command
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+def exit_with_parent(parent: int) -> None:
+    """End this process within a moment of the death of the process `parent`."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="pimm-parent", daemon=True).start()
+
+
+def as_typed(program: str) -> str:
+    """The shortest way to type the program at this path."""
+    path = Path(program)
+    if shutil.which(path.name) == program:
+        return path.name
+    return os.path.relpath(path) if path.is_absolute() and path.parent.parent.is_relative_to(Path.cwd()) else program
+
+
+def own_command() -> list[str]:
+    """How this process was started, without secrets."""
+    words = sys.orig_argv[1:]
+    is_script = bool(words) and Path(words[0]).name == "pimm" and Path(words[0]).is_file()
+    return redact_command([as_typed(words[0]), *words[1:]] if is_script else [as_typed(sys.executable), *words])

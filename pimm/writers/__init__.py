@@ -1,0 +1,1 @@
+"""Where logged values go: JSONL, TensorBoard, W&B and the console, behind one buffer."""

@@ -1,0 +1,74 @@
+"""`metrics.jsonl`: one strict JSON object per step."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pimm.writers.records import Row, Sink
+
+FILE = "metrics.jsonl"
+
+
+@lru_cache(maxsize=256)
+def _template(tags: tuple[str, ...]) -> str:
+    return '{"step": %d' + "".join(f", {json.dumps(tag).replace('%', '%%')}: %s" for tag in tags) + "}\n"
+
+
+def _line(row: Row) -> str:
+    values = row.values | row.aside if row.aside else row.values
+    numbers: Any = values.values()
+    if not math.isfinite(sum(numbers)):
+        numbers = [number if math.isfinite(number) else "null" for number in numbers]
+    return _template(tuple(values)) % (row.step, *numbers)
+
+
+class JsonlSink(Sink):
+    name = FILE
+
+    def __init__(self, folder: Path) -> None:
+        self.file = open(folder / FILE, "ab")  # noqa: SIM115
+
+    def write_rows(self, rows: list[Row]) -> None:
+        self.file.write("".join(map(_line, rows)).encode())
+        self.file.flush()
+
+    def mark(self) -> dict[str, Any]:
+        os.fsync(self.file.fileno())
+        return {}
+
+    def close(self, failed: bool = False) -> None:
+        self.file.close()
+
+
+def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """(offset, line) from the last line to the first."""
+    position, rest = file.seek(0, os.SEEK_END), b""
+    while position:
+        size = min(position, 2**16)
+        position = file.seek(position - size)
+        lines = (file.read(size) + rest).splitlines(keepends=True)
+        rest = lines.pop(0) if position else b""
+        offset = position + len(rest) + sum(map(len, lines))
+        for line in reversed(lines):
+            offset -= len(line)
+            yield offset, line
+
+
+def cut_rows(folder: Path, step: int) -> None:
+    """Remove the rows from `step` on, and a last line that a kill left torn. Reads only what it removes."""
+    if not (folder / FILE).exists():
+        return
+    with open(folder / FILE, "r+b") as file:
+        end = 0
+        for offset, line in _lines_backwards(file):
+            try:
+                if line.endswith(b"\n") and json.loads(line)["step"] < step:
+                    end = offset + len(line)
+                    break
+            except (ValueError, KeyError, TypeError):
+                continue
+        file.truncate(end)

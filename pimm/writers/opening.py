@@ -1,0 +1,60 @@
+"""Connects a run's buffer to its files and to W&B, on rank 0."""
+
+import logging
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pimm.config.dump import jsonable, portable
+from pimm.utils.logger import handler, printable
+from pimm.writers.buffer import LogBuffer
+from pimm.writers.console import Console, Progress
+from pimm.writers.dispatch import Dispatcher
+from pimm.writers.jsonl import JsonlSink, cut_rows
+from pimm.writers.records import Sink
+from pimm.writers.tensorboard import TensorBoardSink, cut_events
+from pimm.writers.wandb import WandbSink
+
+logger = logging.getLogger("pimm")
+
+
+def open_logs(
+    buffer: LogBuffer, cfg: Any, progress: Callable[[], Progress], marks: dict[str, Any] | None, step: int
+) -> None:
+    """With `marks` from a checkpoint of `step`, first cut what was logged after it. The checkpoint has row `step`."""
+    folder = Path(cfg.save_path)
+    console = Console(folder, progress)
+    dispatcher = buffer.dispatcher = Dispatcher([], console)
+    while handler.early:
+        console.record(handler.early.popleft())
+    handler.route = dispatcher.message
+    purge_from = None
+    if marks is not None:
+        cut_rows(folder, step)
+        purge_from = None if cut_events(folder, marks.get("events")) else step
+    openers: dict[str, Callable[[], Sink]] = {
+        JsonlSink.name: partial(JsonlSink, folder),
+        TensorBoardSink.name: partial(TensorBoardSink, folder, buffer.offsets, purge_from),
+    }
+    if cfg.use_wandb:
+        openers[WandbSink.name] = partial(WandbSink, folder, cfg, jsonable(portable(cfg)))
+    for name, open_sink in openers.items():
+        try:
+            dispatcher.sinks.append(open_sink())
+        except Exception as error:
+            logger.warning(
+                f"{name} could not be opened, and training goes on without it: {type(error).__name__}: {error}"
+            )
+
+
+def close_logs(buffer: LogBuffer, error: BaseException | None) -> None:
+    """Write what waits, and close. An `error` goes to `train.log`; showing it is the caller's job."""
+    dispatcher, buffer.dispatcher = buffer.dispatcher, None
+    try:
+        if dispatcher is not None:
+            dispatcher.close(error and printable("".join(traceback.format_exception(error)).rstrip()))
+    finally:
+        handler.route, handler.started = None, False
+        handler.early.clear()
