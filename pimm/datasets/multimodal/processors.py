@@ -1,0 +1,131 @@
+"""Tokenizers and image processors: Hugging Face's by name, and two small ones that need no download."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from pimm.utils.errors import ConfigError, import_extra
+from pimm.utils.images import to_rgb
+from pimm.utils.registry import Registry
+
+PROCESSORS = Registry("tokenizers and image processors")
+
+
+def build_processor(value: Any, loader: str) -> Any:
+    """From `dict(type=..., ...)`, a registered name, or a hub name or folder for `loader`. Objects pass through."""
+    if isinstance(value, str | os.PathLike):
+        name = os.fspath(value)
+        value = dict(type=name) if name in PROCESSORS else dict(type=loader, name=name)
+    return PROCESSORS.build(value) if isinstance(value, Mapping) else value
+
+
+def _from_pretrained(loader: str, name: str, options: dict[str, Any]) -> Any:
+    auto = getattr(import_extra("transformers", "hf"), loader)
+    try:
+        return auto.from_pretrained(os.path.expanduser(name), **{"trust_remote_code": False, **options})
+    except (OSError, ImportError) as error:
+        raise ConfigError(f"cannot load {name!r}. Give a model on the hub or a folder. {error}") from error
+
+
+@PROCESSORS.register_module("AutoTokenizer")
+def load_tokenizer(name: str, **options: Any) -> Any:
+    """A Hugging Face tokenizer. `options` go to `from_pretrained`."""
+    return _from_pretrained("AutoTokenizer", name, options)
+
+
+@PROCESSORS.register_module("AutoImageProcessor")
+def load_image_processor(name: str, **options: Any) -> Any:
+    """A Hugging Face image processor. `options` go to `from_pretrained`."""
+    return _from_pretrained("AutoImageProcessor", name, options)
+
+
+@PROCESSORS.register_module()
+class ByteTokenizer:
+    """One token for each byte of UTF-8, and three more: padding, start and stop."""
+
+    vocab_size = 259
+    pad_token_id, bos_token_id, eos_token_id = 256, 257, 258
+    eos_token = "</s>"
+    chat_template = None
+    is_fast = True
+
+    def __call__(self, text: str, add_special_tokens: bool = True, **options: Any) -> dict[str, list[Any]]:
+        """`input_ids`, and the characters that each comes from as `offset_mapping`."""
+        ids, offsets = ([self.bos_token_id], [(0, 0)]) if add_special_tokens else ([], [])
+        pieces = text.split(self.eos_token)
+        starts = accumulate((len(piece) + len(self.eos_token) for piece in pieces), initial=0)
+        for piece, start in zip(pieces, starts, strict=False):
+            if start:
+                ids.append(self.eos_token_id)
+                offsets.append((start - len(self.eos_token), start))
+            ids += piece.encode()
+            offsets += [(at, at + 1) for at, character in enumerate(piece, start) for _ in character.encode()]
+        return {"input_ids": ids, "offset_mapping": offsets}
+
+    def decode(self, ids: Any) -> str:
+        """The text of the byte tokens among `ids`."""
+        return bytes(int(token) for token in ids if 0 <= token < 256).decode(errors="replace")
+
+
+@PROCESSORS.register_module()
+class TileImageProcessor:
+    """Resizes an image to the grid of at most `max_tiles` squares that is nearest its shape, and cuts them out.
+
+    It uses no more tiles than the image has pixels for. Returns (tiles, 3, tile_size, tile_size), row by row.
+    """
+
+    def __init__(
+        self,
+        tile_size: int = 336,
+        max_tiles: int = 1,
+        mean: float | Sequence[float] = 0.5,
+        std: float | Sequence[float] = 0.5,
+    ) -> None:
+        if tile_size < 1 or max_tiles < 1:
+            raise ConfigError(f"tile_size={tile_size} and max_tiles={max_tiles} must be at least 1.")
+        if np.size(mean) not in (1, 3) or np.size(std) not in (1, 3) or np.min(std) <= 0:
+            raise ConfigError(f"mean={mean} and std={std} must each be one number or three, and std positive.")
+        self.tile_size, self.max_tiles = tile_size, max_tiles
+        self.mean, self.std = (np.array(values, dtype=np.float32).reshape(-1, 1, 1) for values in (mean, std))
+
+    def __call__(self, image: Any) -> torch.Tensor:
+        image, size = to_rgb(image), self.tile_size
+        columns, rows = self._grid(*image.size)
+        pixels = np.asarray(image.resize((columns * size, rows * size)), dtype=np.float32)
+        tiles = pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3).reshape(-1, 3, size, size)
+        return torch.from_numpy(np.ascontiguousarray((tiles / 255 - self.mean) / self.std))
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        columns = range(1, min(-(-width // self.tile_size), self.max_tiles) + 1)
+        most_rows = -(-height // self.tile_size)
+        grids = [
+            (across, down) for across in columns for down in range(1, min(most_rows, self.max_tiles // across) + 1)
+        ]
+
+        def misfit(grid: tuple[int, int]) -> tuple[float, int]:
+            stretch = grid[0] * height / (grid[1] * width)
+            return max(stretch, 1 / stretch), -grid[0] * grid[1]
+
+        return min(grids, key=misfit)
+
+
+def image_tiles(processor: Any, image: Any) -> torch.Tensor:
+    """(tiles, C, H, W) from a Hugging Face image processor, or from any function of an RGB PIL image."""
+    if processor is None:
+        raise ConfigError("A sample has an image, but image_processor=None. Give the encoder an image processor.")
+    image = to_rgb(image)
+    if hasattr(processor, "preprocess"):
+        pixels = processor.preprocess(image, return_tensors="pt")["pixel_values"]
+    else:
+        pixels = processor(image)
+    pixels = torch.as_tensor(pixels)
+    if pixels.ndim < 3:
+        raise ConfigError(
+            f"image_processor={type(processor).__name__} returned shape {tuple(pixels.shape)}. "
+            "Use one that returns tiles of one size, (tiles, C, H, W)."
+        )
+    return pixels.reshape(-1, *pixels.shape[-3:])

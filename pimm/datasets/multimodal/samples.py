@@ -1,0 +1,120 @@
+"""Samples before and after encoding, under the names and fields that Energon and NeMo give them.
+
+An image is a PIL image, or a tensor or array of uint8, or of floats within 0 and 1.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pimm.utils.packed import BatchLayout, PackedSeqParams
+
+
+@dataclass(kw_only=True)
+class Sample:
+    """`__key__` names the sample in errors. Energon's loader keeps a sample's origin in `__restore_key__`."""
+
+    __key__: str = ""
+    __restore_key__: tuple[Any, ...] = ()
+
+
+@dataclass(kw_only=True)
+class VQASample(Sample):
+    """Two strings, or two lists for several turns. `image` may also be None or a list.
+
+    One question with several answers is trained on the one with the greatest weight, else on the first.
+    """
+
+    image: Any = None
+    context: str | list[str]
+    answers: str | list[str]
+    answer_weights: Any = None
+
+
+@dataclass(kw_only=True)
+class CaptioningSample(Sample):
+    image: Any
+    caption: str
+
+
+@dataclass(kw_only=True)
+class ConversationSample(Sample):
+    """`messages` are dicts of `role` and text `content`, as chat templates take them."""
+
+    messages: list[dict[str, Any]]
+    images: list[Any] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class InterleavedSample(Sample):
+    """Strings and images, in reading order."""
+
+    sequence: list[Any]
+
+
+@dataclass(kw_only=True)
+class SimilarityInterleavedSample(Sample):
+    """Image i belongs to sentence `matched_text_indices[i]`, or as `similarity_matrix` (images, texts) suggests."""
+
+    images: list[Any]
+    texts: list[str]
+    matched_text_indices: Any = None
+    similarity_matrix: Any = None
+
+
+@dataclass(kw_only=True)
+class TextSample(Sample):
+    text: str
+
+
+RAW_SAMPLE_TYPES = {kind.__name__: kind for kind in Sample.__subclasses__()}
+
+
+def _no_integers() -> torch.Tensor:
+    return torch.zeros(0, dtype=torch.int64)
+
+
+@dataclass(kw_only=True)
+class ImageTextSample(Sample):
+    """An encoded sample. `labels[i]` is the target at `tokens[i]`: the shift is done.
+
+    `images` is (tiles, C, H, W). `tokens` holds one placeholder for each image, and `num_image_tiles` its tiles.
+    """
+
+    images: torch.Tensor = field(default_factory=lambda: torch.zeros(0, 0, 0, 0))
+    tokens: torch.Tensor = field(default_factory=_no_integers)
+    labels: torch.Tensor = field(default_factory=_no_integers)
+    loss_mask: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
+    num_image_tiles: list[int] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class PackedImageTextSample(ImageTextSample):
+    """Samples end to end, as (1, tokens). The key joins their keys with commas."""
+
+    position_ids: torch.Tensor
+    packed_seq_params: PackedSeqParams
+
+
+@dataclass(kw_only=True)
+class ImageTextRawBatch:
+    """One row for each sample, padded on the right."""
+
+    __keys__: list[str]
+    images: torch.Tensor
+    tokens: torch.Tensor
+    labels: torch.Tensor
+    loss_mask: torch.Tensor
+    num_image_tiles: list[int]
+    layout: BatchLayout
+    attention_mask: torch.Tensor | None = None
+    __restore_key__: tuple[Any, ...] = ()
+
+
+@dataclass(kw_only=True)
+class PackedImageTextRawBatch(ImageTextRawBatch):
+    """All packs of a micro-batch in one row, so that none is padded to the length of another."""
+
+    position_ids: torch.Tensor
+    packed_seq_params: PackedSeqParams

@@ -1,0 +1,114 @@
+"""The packs of every pass over an indexed dataset, as a pure function of the seed and the pass.
+
+The lengths are packed once, which fixes the number of packs. Each pass shuffles the packs and deals the samples of each
+length to that length's places, in the dataset's own order, so reads stay about as local as they are without packing.
+Where few samples share a length, that alone would repeat the same packs, so neighbouring packs also trade samples.
+"""
+
+import random
+
+import numpy as np
+
+from pimm.datasets.order import Order, permutation
+from pimm.datasets.packing.packer import longest_first, pack_lengths
+from pimm.utils.errors import ConfigError
+from pimm.utils.seeding import derive_seed
+
+DROPPED = -1
+_CHUNK = 2**18
+_FEW_TIES = 16
+_TRADING_PACKS, _TRADING_ROUNDS, _OFFERED = 16, 16, 5
+_SUBSETS = np.arange(2**_OFFERED)[:, None] >> np.arange(_OFFERED) & 1
+
+
+class PackedOrder:
+    """An `Order` of packs. `rooms` has the room planned for each index of `source`, or `DROPPED`."""
+
+    def __init__(self, source: Order, rooms: np.ndarray, capacity: int, seed: int) -> None:
+        self.source, self.rooms, self.capacity, self.seed = source, rooms, capacity, seed
+        self._sorted_rooms = rooms[self._draw(0)]
+        self._numbers = pack_lengths(self._sorted_rooms, capacity)
+        self._packs = int(self._numbers.max()) + 1
+        self._trades = len(self._numbers) < _FEW_TIES * (np.count_nonzero(np.diff(self._sorted_rooms)) + 1)
+        self._pass: tuple[int, np.ndarray, np.ndarray] | None = None
+        self._block: tuple[tuple[int, int], list[list[int]]] | None = None
+        self.samples = len(self._numbers)
+        self.fill = float(self._sorted_rooms.sum(dtype=float)) / self._packs / capacity
+
+    def __len__(self) -> int:
+        return self._packs
+
+    def slots(self, epoch: int, start: int, stop: int) -> list[list[int]]:
+        numbers = range(start, min(stop, self._packs))
+        return [list(self._packs_of(epoch, number // _TRADING_PACKS)[number % _TRADING_PACKS]) for number in numbers]
+
+    def _draw(self, epoch: int) -> np.ndarray:
+        """The indices of a pass, longest first, and in the source's order within each length."""
+        size = len(self.source)
+        chunks = (self.source.slots(epoch, start, min(start + _CHUNK, size)) for start in range(0, size, _CHUNK))
+        indices = np.concatenate([np.array(chunk, dtype=np.int64) for chunk in chunks])
+        indices = indices[self.rooms[indices] != DROPPED]
+        return indices[longest_first(self.rooms[indices])]
+
+    def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices pack by pack, and where each pack starts among them."""
+        if (held := self._pass) is None or held[0] != epoch:
+            indices = self._draw(epoch)
+            if not np.array_equal(self.rooms[indices], self._sorted_rooms):
+                raise ConfigError(
+                    f"data.packing needs the same samples in every pass, but pass {epoch} of the dataset's make_order "
+                    "draws others. Make it a shuffle of one fixed list of indices."
+                )
+            numbers = permutation(self._packs, derive_seed(self.seed, "packs", epoch))[self._numbers]
+            by_pack = np.argsort(numbers, kind="stable")
+            places = by_pack[longest_first(self._sorted_rooms[by_pack])]  # By length, and then by pack.
+            dealt = np.empty_like(indices)
+            dealt[places] = indices
+            starts = np.concatenate([[0], np.cumsum(np.bincount(numbers))])
+            self._pass = held = (epoch, dealt[by_pack], starts)
+        return held[1:]
+
+    def _packs_of(self, epoch: int, block: int) -> list[list[int]]:
+        if (held := self._block) is None or held[0] != (epoch, block):
+            indices, starts = self._plan(epoch)
+            edges = starts[block * _TRADING_PACKS : (block + 1) * _TRADING_PACKS + 1].tolist()
+            packs = [indices[start:stop].tolist() for start, stop in zip(edges, edges[1:], strict=False)]
+            if self._trades:
+                self._mix(packs, random.Random(derive_seed(self.seed, "trades", epoch, block)))
+            self._block = held = ((epoch, block), packs)
+        return held[1]
+
+    def _mix(self, packs: list[list[int]], draws: random.Random) -> None:
+        """Pair the packs at random, again and again, until each has traded or the rounds run out."""
+        traded: set[int] = set()
+        for _ in range(_TRADING_ROUNDS):
+            partners = sorted(range(len(packs)), key=lambda _: draws.random())
+            for one, other in zip(partners[::2], partners[1::2], strict=False):
+                if not traded >= {one, other} and self._trade(packs[one], packs[other], draws):
+                    traded |= {one, other}
+
+    def _trade(self, one: list[int], other: list[int], draws: random.Random) -> bool:
+        """Swap a random pair of subsets, if any leaves both packs within capacity and not empty."""
+        sums, spare = [], []
+        for pack in (one, other):
+            pack.sort(key=lambda _: draws.random())
+            rooms = self.rooms[pack]
+            offered = min(len(pack), _OFFERED)
+            sums.append(_SUBSETS[: 2**offered, :offered] @ rooms[:offered])
+            spare.append(self.capacity - int(rooms.sum()))
+        gain = sums[1][None, :] - sums[0][:, None]
+        allowed = (gain <= spare[0]) & (-gain <= spare[1])
+        allowed[0, 0] = allowed[-1, 0] = allowed[0, -1] = allowed[-1, -1] = False
+        if len(options := np.argwhere(allowed)):
+            given, taken = options[int(draws.random() * len(options))].tolist()
+            (kept, leaving), (staying, coming) = _split(one, given), _split(other, taken)
+            one[:], other[:] = kept + coming, staying + leaving
+        return len(options) > 0
+
+
+def _split(pack: list[int], subset: int) -> tuple[list[int], list[int]]:
+    """The samples whose bit in `subset` is clear, and those whose bit is set."""
+    sides: tuple[list[int], list[int]] = ([], [])
+    for bit, index in enumerate(pack):
+        sides[subset >> bit & 1].append(index)
+    return sides

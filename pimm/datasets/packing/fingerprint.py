@@ -1,0 +1,141 @@
+"""A digest of all that a dataset's lengths may depend on: its settings, code, tokenizer, arrays and files.
+
+An object can stand in for its own attributes with a `fingerprint()` method, whose result is digested instead.
+"""
+
+import hashlib
+import inspect
+import logging
+import os
+import pickle
+import re
+import sys
+import types
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+_NAMES_A_PATH = re.compile("path|root|dir|folder|file", re.IGNORECASE)
+_LONGEST_PATH = 1024
+
+
+class OpaqueError(Exception):
+    """Some object's content cannot be seen, so a change in it would go unnoticed."""
+
+
+def fingerprint(*things: Any) -> str:
+    """The same text for the same things in any process. Raises `OpaqueError`."""
+    digest = _Digest()
+    try:
+        digest.add(things)
+    except RecursionError:
+        raise OpaqueError("an object that is nested too deeply") from None
+    return digest.hash.hexdigest()
+
+
+def file_stamp(path: Any) -> tuple[int, int] | None:
+    """Size and time of last change, or None if there is no such file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self.hash = hashlib.blake2b(digest_size=16)
+        self._seen: dict[int, Any] = {}  # Holds the objects, so that no id is used twice.
+        self._folders: set[str] = set()
+
+    def _write(self, *values: Any) -> None:
+        self.hash.update(ascii(values).encode())
+
+    def add(self, value: Any, name: str = "") -> None:
+        """`name` is the attribute or key under which the value was found."""
+        if value is None or isinstance(value, int | float | bytes | range | np.generic | np.dtype | torch.dtype):
+            self._write(value)
+        elif isinstance(value, str | os.PathLike):
+            self._add_text(os.fspath(value), isinstance(value, os.PathLike) or bool(_NAMES_A_PATH.search(name)))
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            self._add_array(value, name)
+        elif isinstance(value, list | tuple | set | frozenset):
+            self._write(len(value))
+            if all(type(item) is int for item in value) and isinstance(value, list | tuple):
+                return self._write(value)
+            for item in value if isinstance(value, list | tuple) else sorted(value, key=repr):
+                self.add(item, name)
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._add_object(value)
+
+    def _add_text(self, text: str, may_be_folder: bool) -> None:
+        self._write(text)
+        if len(text) > _LONGEST_PATH or not (may_be_folder or "." in text):
+            return
+        path = os.path.expanduser(text)
+        if os.path.isfile(path):
+            self._write(file_stamp(path))
+        elif may_be_folder and os.path.isdir(path):
+            for folder, folders, files in os.walk(path, followlinks=True):
+                if (real := os.path.realpath(folder)) in self._folders:
+                    folders.clear()
+                    continue
+                self._folders.add(real)
+                folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+                self._write([(name, file_stamp(os.path.join(folder, name))) for name in sorted(files)])
+
+    def _add_array(self, array: Any, name: str) -> None:
+        self._write(tuple(array.shape), str(array.dtype))
+        if isinstance(array, np.memmap) and array.filename:  # May be far larger than memory.
+            return self._write(str(array.filename), array.offset, file_stamp(array.filename))
+        if isinstance(array, torch.Tensor):
+            array = array.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        if array.dtype.kind in "OU":
+            return self.add(array.tolist(), name)
+        self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _add_object(self, value: Any) -> None:
+        if isinstance(value, logging.Logger | types.ModuleType):
+            return
+        if isinstance(value, type):
+            for kind in value.__mro__:
+                self._write(
+                    kind.__qualname__, file_stamp(getattr(sys.modules.get(kind.__module__), "__file__", "") or "")
+                )
+        elif isinstance(value, types.FunctionType):
+            cells = inspect.getclosurevars(value).nonlocals
+            self.add((value.__code__, value.__defaults__, value.__kwdefaults__, cells))
+        elif isinstance(value, types.CodeType):
+            self.add((value.co_code, value.co_names, value.co_consts))
+        elif isinstance(value, types.MethodType):
+            self.add((value.__func__, value.__self__))
+        elif isinstance(value, partial):
+            self.add((value.func, value.args, value.keywords))
+        else:
+            self.add(type(value))
+            for key, item in _content(value).items():
+                self._write(key)
+                self.add(item, str(key))
+
+
+def _content(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if callable(getattr(value, "fingerprint", None)):
+        return {"fingerprint": value.fingerprint()}
+    if isinstance(getattr(value, "_fingerprint", None), str):  # Hugging Face datasets keep their own.
+        return {"fingerprint": value._fingerprint}
+    if hasattr(value, "get_vocab") and hasattr(value, "special_tokens_map"):
+        backend = getattr(value, "backend_tokenizer", None)
+        rules = backend.to_str() if backend is not None else (sorted(value.get_vocab().items()), value.init_kwargs)
+        return {"rules": repr(rules), "special": repr(value.special_tokens_map), "template": value.chat_template}
+    if getattr(value, "__dict__", None) and not hasattr(value, "getpixel"):  # A PIL image keeps its pixels elsewhere.
+        return vars(value)
+    try:
+        return {"pickle": pickle.dumps(value)}
+    except Exception:
+        raise OpaqueError(f"a {type(value).__name__}") from None

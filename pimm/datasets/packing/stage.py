@@ -1,0 +1,96 @@
+"""The loader's stage for `data.packing`."""
+
+import hashlib
+import logging
+import math
+from typing import Any
+
+import numpy as np
+
+from pimm.datasets import tally
+from pimm.datasets.batches import Stream
+from pimm.datasets.order import ShuffledOrder
+from pimm.datasets.packing.epochs import DROPPED, PackedOrder
+from pimm.datasets.packing.formats import SampleFormat
+from pimm.datasets.packing.lengths import FAILED, measure_lengths
+from pimm.datasets.packing.settings import PackingSettings
+from pimm.datasets.packing.stream import PackedStream
+from pimm.datasets.samples import sample_name
+from pimm.utils.errors import ConfigError
+
+logger = logging.getLogger("pimm")
+
+
+def build_packing(
+    cfg: Any, dataset: Any, collate: Any, seed: int, packs_per_step: int = 1, max_bad_samples: float = math.inf
+) -> "PackingStage":
+    """The stage for `data.packing = cfg`. All ranks must call its `order` together."""
+    format = SampleFormat(collate, PackingSettings.from_config(cfg))
+    return PackingStage(dataset, format, seed, packs_per_step, max_bad_samples)
+
+
+class PackingStage:
+    """Implements `pimm.datasets.batches.Packing`."""
+
+    def __init__(
+        self, dataset: Any, format: SampleFormat, seed: int, packs_per_step: int, max_bad_samples: float
+    ) -> None:
+        self.dataset, self.format, self.seed = dataset, format, seed
+        self.settings = format.settings
+        self.packs_per_step, self.max_bad_samples = packs_per_step, max_bad_samples
+        self._order: PackedOrder | None = None
+
+    def order(self) -> PackedOrder:
+        if self._order is None:
+            dataset, seed = self.dataset, self.seed
+            rooms = self._rooms(measure_lengths(dataset, self.format, self.max_bad_samples))
+            source = dataset.make_order(seed) if hasattr(dataset, "make_order") else ShuffledOrder(len(dataset), seed)
+            self._order = order = PackedOrder(source, rooms, self.settings.capacity, seed)
+            logger.info(
+                f"Packing: {order.samples} samples a pass in {len(order)} packs of {self.settings.capacity}, "
+                f"{order.fill:.1%} full. batch_size counts packs: a step holds about "
+                f"{order.samples / len(order) * min(self.packs_per_step, len(order)):.1f} samples."
+            )
+        return self._order
+
+    def _rooms(self, lengths: np.ndarray) -> np.ndarray:
+        """The room to plan for each sample."""
+        (seen, bound), capacity, overflow = lengths.T, self.settings.capacity, self.settings.overflow
+        # A sample that failed keeps a place, so that the loader meets it and follows data.max_bad_samples.
+        rooms = np.where(seen == FAILED, 1, np.minimum(bound, capacity))
+        if len(long := np.flatnonzero(seen > capacity)):
+            longest = int(seen.argmax())
+            name, summary = sample_name(self.dataset, longest), f"{len(long)} of {len(seen)} samples are too long"
+            if overflow == "error" or (overflow == "drop" and len(long) == len(seen)):
+                error = self.format.overflow_error(name, int(seen[longest]), capacity)
+                raise ConfigError(f"{summary}. {error}")
+            fate = "dropped" if overflow == "drop" else "truncated"
+            logger.warning(f"{summary} for a pack, and are {fate}. The longest is {name}, at {seen[longest]}.")
+            rooms[long] = DROPPED if overflow == "drop" else capacity
+        return rooms
+
+    def begin_pass(self) -> None:
+        order = self.order()
+        if dropped := len(order.source) - order.samples:
+            tally.count("dropped_samples", dropped)
+
+    def admit(self, index: int, sample: Any) -> Any:
+        room = int(self.order().rooms[index])
+        sample = self.format.prepare(sample)
+        if self.format.length(sample) <= room:
+            return sample
+        return self.format.fit(sample, sample_name(self.dataset, index), room)
+
+    def stream(self, source: Stream) -> PackedStream:
+        return PackedStream(source, self.format, self.seed, self.max_bad_samples)
+
+    def collate(self, packs: list[list[Any]], ids: list[list[Any]]) -> Any:
+        return self.format.collate_packs(packs)
+
+    def signature(self) -> dict[str, Any]:
+        fixed = {"data.packing.capacity": self.settings.capacity, "data.packing.overflow": self.settings.overflow}
+        if self._order is None:
+            return fixed | {"data.packing.buffer_size": self.settings.buffer_size}
+        return fixed | {
+            "the digest of the samples' lengths": hashlib.blake2b(self._order.rooms.data, digest_size=8).hexdigest()
+        }
