@@ -1,0 +1,135 @@
+"""Datasets and metadatasets prepared for Megatron-Energon, read without it."""
+
+import logging
+import os
+import runpy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pimm.datasets.builder import DATASETS
+from pimm.datasets.multimodal.samples import RAW_SAMPLE_TYPES
+from pimm.datasets.sources.fields import SampleBuilder
+from pimm.datasets.sources.local_order import blend_draws
+from pimm.datasets.sources.metadataset import Leaf, entry_of, find_leaves, read_mapping, take_subsets
+from pimm.datasets.sources.shard import Shard, sample_key
+from pimm.datasets.sources.shards import ShardPart, ShardSource, expand_braces, index_shards
+from pimm.utils.errors import ConfigError
+
+logger = logging.getLogger("pimm")
+
+
+@DATASETS.register_module()
+class EnergonDataset(ShardSource):
+    """`path` is a folder with `.nv-meta`, or a metadataset's YAML file.
+
+    Training draws from a blend by its weights. By index, as in validation, its datasets come one after another.
+    Samples of a type that pimm lacks are dicts of their fields, unless `sample_type` gives a class.
+    `trust_code` runs a dataset's `sample_loader` file, and `allow_pickle` decodes `pkl` and `pth` parts.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        split: str = "train",
+        sample_type: Any = None,
+        trust_code: bool = False,
+        allow_pickle: bool = False,
+        limits: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        leaves = find_leaves(Leaf(Path(path).expanduser().absolute(), split))
+        sources = []
+        for leaf in leaves:
+            if not (leaf.path / ".nv-meta").is_dir():
+                raise ConfigError(f"{leaf.path} has no .nv-meta. Run `energon prepare`, or use WebDatasetShards.")
+            builder = _builder(leaf, sample_type, trust_code, limits=limits, allow_pickle=allow_pickle)
+            sources.append(_parts(leaf, builder))
+        self.set_shards([part for parts in sources for part in parts])
+        self.sizes = [sum(len(part.numbers) for part in parts) for parts in sources]
+        if leaves[0].weight is not None:
+            self.draws = blend_draws(self.sizes, [leaf.weight or 0 for leaf in leaves])
+        else:
+            repetitions = [1 if leaf.repetitions is None else leaf.repetitions for leaf in leaves]
+            self.draws = [int(size * times) for size, times in zip(self.sizes, repetitions, strict=True)]
+
+    def blend(self) -> tuple[list[int], list[int]]:
+        return self.sizes, self.draws
+
+
+def _builder(leaf: Leaf, sample_type: Any, trust_code: bool, **options: Any) -> SampleBuilder:
+    file = leaf.path / ".nv-meta" / leaf.dataset_config
+    config = read_mapping(file)
+    named = entry_of(config, "sample_type", dict, file) if "sample_type" in config else config
+    name = entry_of(named, "__class__", str, file).replace("Webdataset", "Sample")
+    if name == "CrudeSample":
+        return SampleBuilder(**options)
+    sample_type = sample_type or RAW_SAMPLE_TYPES.get(name)
+    if config.get("sample_loader") is None:
+        field_map = entry_of(config, "field_map", dict, file)
+        try:
+            return SampleBuilder(sample_type, field_map, **options)
+        except ConfigError as error:
+            raise ConfigError(f"{file}: {error}") from None
+    script = file.parent / entry_of(config, "sample_loader", str, file)
+    if not trust_code:
+        raise ConfigError(f"{file} builds samples with the code in {script}. If you trust it, set trust_code=True.")
+    return SampleBuilder(sample_type, loader=_ScriptLoader(str(script)), **options)
+
+
+class _ScriptLoader:
+    """The function that `file.py` or `file.py:name` means. It goes to workers as its path."""
+
+    def __init__(self, target: str) -> None:
+        file, _, name = target.partition(".py:")
+        self.file, self.name = (f"{file}.py", name) if name else (target, "sample_loader")
+        if not os.path.isfile(self.file) or self.name not in self._names():
+            raise ConfigError(f"there is no function {self.name} in {self.file}.")
+
+    def _names(self) -> dict[str, Any]:
+        return _run_script(self.file, os.stat(self.file).st_mtime_ns)
+
+    def __call__(self, parts: dict[str, Any]) -> Any:
+        return self._names()[self.name](parts)
+
+
+@cache
+def _run_script(file: str, version: int) -> dict[str, Any]:
+    return runpy.run_path(file)
+
+
+def _parts(leaf: Leaf, builder: SampleBuilder) -> list[ShardPart]:
+    meta = leaf.path / ".nv-meta"
+    choices = [meta / ".info.json", meta / ".info.yaml"]
+    info = next((choice for choice in choices if choice.exists()), choices[0])
+    counts = entry_of(read_mapping(info), "shard_counts", dict, info)
+    file = meta / leaf.split_config
+    splits = read_mapping(file)
+    listed = _names(entry_of(entry_of(splits, "split_parts", dict, file), leaf.split_part, list, file), file)
+    excluded = set(_names(entry_of(splits, "exclude", list, file) if splits.get("exclude") else [], file))
+    names = [name for name in listed if name not in excluded]
+    with_exclusions = {name[:at] for name in excluded for at, character in enumerate(name) if character == "/"}
+    shards = index_shards([os.path.normpath(leaf.path / name) for name in names])
+    totals = [_count(name, shard, counts, info) for name, shard in zip(names, shards, strict=True)]
+    kept, parts, start = take_subsets(leaf.subsets, sum(totals)), [], 0
+    for name, shard, total in zip(names, shards, totals, strict=True):
+        numbers: Any = range(total)[max(kept.start - start, 0) : max(kept.stop - start, 0)]
+        if name in with_exclusions:
+            numbers = [number for number in numbers if f"{name}/{sample_key(shard, number)}" not in excluded]
+        parts.append(ShardPart(shard, numbers, builder))
+        start += total
+    return parts
+
+
+def _count(name: str, shard: Shard, counts: dict[str, Any], info: Path) -> int:
+    """What the shard holds now. It may differ from the metadata through damage, which reading will name."""
+    if entry_of(counts, name, int, info) != shard.samples:
+        logger.warning(f"{info} counts {counts[name]} samples in {name}, but it holds {shard.samples}. Those are used.")
+    return shard.samples
+
+
+def _names(patterns: list[Any], file: Path) -> list[str]:
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ConfigError(f"{file}: shards must be listed by their paths.")
+    return [name for pattern in patterns for name in expand_braces(pattern)]

@@ -1,0 +1,107 @@
+"""Builds a sample from the parts of a WebDataset sample, by a map from its fields to those parts."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pimm.datasets.multimodal.samples import RAW_SAMPLE_TYPES
+from pimm.datasets.sources.decoding import Limits, decode_part, is_pickle
+from pimm.utils.arguments import argument_problems
+from pimm.utils.errors import ConfigError, suggest
+
+_ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
+
+_Options = list[list[str]]  # Alternatives, each a part and then the keys to follow within it.
+
+
+def resolve_sample_type(kind: Any) -> Any:
+    """A class, from itself, from the name of one of ours, or from a dotted path. None stays."""
+    if not isinstance(kind, str):
+        return kind
+    try:
+        return RAW_SAMPLE_TYPES.get(kind) or pkgutil.resolve_name(kind if "." in kind else "")
+    except (ImportError, AttributeError, ValueError):
+        hint = suggest(kind, RAW_SAMPLE_TYPES)
+        raise ConfigError(
+            f"sample_type={kind!r} is none of {', '.join(RAW_SAMPLE_TYPES)}, nor a class.{hint}"
+        ) from None
+
+
+class SampleBuilder:
+    """Without `sample_type`, samples are dicts. Without `field_map` or `loader`, their fields are the parts.
+
+    A field maps to `jpg`, to `json[qa][0][q]`, to `jpg,png` for the first that exists, or to a list of those.
+    `loader` takes the dict of all parts and returns the fields.
+    """
+
+    def __init__(
+        self,
+        sample_type: Any = None,
+        field_map: Mapping[str, Any] | None = None,
+        loader: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        limits: Any = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        self.sample_type, self.loader = resolve_sample_type(sample_type), loader
+        self.limits, self.allow_pickle = Limits.from_config(limits), allow_pickle
+        self.fields: dict[str, Any] | None = None
+        self.parts: frozenset[str] | None = None
+        if field_map is None:
+            if self.sample_type is not None and loader is None:
+                raise ConfigError("sample_type needs a field_map, such as dict(image='jpg', caption='txt').")
+            return
+        if not isinstance(field_map, Mapping):
+            raise ConfigError(f"field_map={field_map!r} must be a dict, such as dict(image='jpg', caption='txt').")
+        if self.sample_type and (problems := argument_problems(self.sample_type, dict(field_map), ["__key__"])):
+            raise ConfigError(f"field_map does not fit {self.sample_type.__name__}: {problems[0]}")
+        lists = {name: rule if isinstance(rule, list | tuple) else [rule] for name, rule in field_map.items()}
+        parsed = {name: [_parse(name, text) for text in texts] for name, texts in lists.items()}
+        self.fields = {name: (isinstance(field_map[name], list | tuple), rules) for name, rules in parsed.items()}
+        self.parts = frozenset(path[0] for rules in parsed.values() for options in rules for path in options)
+        if not allow_pickle and (pickles := sorted(filter(is_pickle, self.parts))):
+            raise ConfigError(f"loading the part {pickles[0]} can run code. If you trust it, set allow_pickle=True.")
+
+    def __call__(self, key: str, parts: dict[str, bytes]) -> Any:
+        decoded: dict[str, Any] = {}
+
+        def decode(part: str) -> Any:
+            if part not in decoded:
+                try:
+                    decoded[part] = decode_part(part, parts[part], self.limits, self.allow_pickle)
+                except Exception as error:
+                    raise ValueError(f"part {part}: {error}") from error
+            return decoded[part]
+
+        if self.fields is None:
+            fields: Any = {"__key__": key, **{part: decode(part) for part in parts}}
+            fields = {"__key__": key, **self.loader(fields)} if self.loader else fields
+        else:
+            fields = {"__key__": key}
+            for name, (is_list, rules) in self.fields.items():
+                values = [_look_up(name, options, parts, decode) for options in rules]
+                fields[name] = values if is_list else values[0]
+        return fields if self.sample_type is None else self.sample_type(**fields)
+
+
+def _parse(name: str, text: Any) -> _Options:
+    options = []
+    for option in text.split(",") if isinstance(text, str) else [""]:
+        if not (match := _ACCESS.fullmatch(option.strip())):
+            raise ConfigError(f"field_map.{name}={text!r} must read like 'jpg', 'jpg,png' or 'json[qa][0]'.")
+        options.append([match[1].lower(), *re.findall(r"\[(.*?)\]", match[2])])
+    return options
+
+
+def _look_up(name: str, options: _Options, parts: Mapping[str, bytes], decode: Callable[[str], Any]) -> Any:
+    for part, *keys in options:
+        if part in parts:
+            value = decode(part)
+            try:
+                for key in keys:
+                    value = value[int(key)] if isinstance(value, list) else value[key]
+                return value
+            except (LookupError, TypeError, ValueError):
+                continue
+    wanted = " or ".join(part + "".join(f"[{key}]" for key in keys) for part, *keys in options)
+    raise ValueError(f"it has no {wanted} for the field {name}. Its parts are {', '.join(parts)}")

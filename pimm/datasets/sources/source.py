@@ -1,0 +1,106 @@
+"""The base of the datasets that read files of samples, and a weighted blend of datasets."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from pimm.datasets.builder import COLLATES, DATASETS, build_dataset
+from pimm.datasets.sources.local_order import LocalOrder, blend_draws
+from pimm.datasets.transform.compose import Compose
+from pimm.utils.errors import ConfigError
+
+
+class DamagedSampleError(ValueError):
+    """A sample cannot be read. The message names its file, and its key or line."""
+
+
+class Source:
+    """An indexed dataset: `read`, then `transform`, then `encoder`, which is also its collate.
+
+    It consists of parts (shards, files, datasets), whose sizes a subclass passes to `set_parts`.
+    """
+
+    def __init__(self, encoder: Any = None, transform: Any = None) -> None:
+        if isinstance(encoder, Mapping):
+            encoder = COLLATES.build(encoder, {"type": "MultiModalTaskEncoder"})
+        if encoder is not None and not hasattr(encoder, "prepare"):
+            raise ConfigError(f"encoder={encoder!r} must be dict(type='MultiModalTaskEncoder', tokenizer=..., ...).")
+        self.encoder = self.collate_fn = encoder
+        self.transform = Compose(transform)
+        self.starts = [0]
+
+    def set_parts(self, sizes: Sequence[int]) -> None:
+        self.starts = list(accumulate(sizes, initial=0))
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The part that holds a sample, and the sample's place in it."""
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"Index {index} is outside a dataset of {len(self)} samples.")
+        index = int(index) % len(self)
+        part = bisect_right(self.starts, index) - 1
+        return part, index - self.starts[part]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        sample = self.transform(self.read(index))
+        return sample if self.encoder is None else self.encoder.prepare(sample)
+
+    def read(self, index: int) -> Any:
+        """The raw sample."""
+        raise NotImplementedError(f"{type(self).__name__} must define read.")
+
+
+class BlockShuffled(Source):
+    """Shuffles runs of `shuffle_block` consecutive samples, and then the samples of each `shuffle_window`."""
+
+    def __init__(
+        self, encoder: Any = None, transform: Any = None, shuffle_block: int = 64, shuffle_window: int = 8192
+    ) -> None:
+        super().__init__(encoder, transform)
+        if shuffle_block < 1 or shuffle_window < 1:
+            raise ConfigError(f"shuffle_block={shuffle_block} and shuffle_window={shuffle_window} must be at least 1.")
+        self.shuffle_block, self.shuffle_window = shuffle_block, shuffle_window
+
+    def blend(self) -> tuple[list[int], list[int]]:
+        """The sizes of the sources that the samples belong to, in order, and how often a pass draws from each."""
+        return [len(self)], [len(self)]
+
+    def make_order(self, seed: int) -> LocalOrder:
+        return LocalOrder(*self.blend(), seed, self.shuffle_block, self.shuffle_window)
+
+
+@DATASETS.register_module()
+class WeightedBlend(BlockShuffled):
+    """Trains on `datasets` in proportion to `weights`. By index, as in validation, they come one after another."""
+
+    def __init__(self, datasets: Sequence[Any], weights: Sequence[float], **options: Any) -> None:
+        super().__init__(**options)
+        self.datasets = [build_dataset(entry) if isinstance(entry, Mapping) else entry for entry in datasets]
+        if any(isinstance(dataset, BlockShuffled) and len(dataset.blend()[0]) > 1 for dataset in self.datasets):
+            raise ConfigError("one of the datasets is a blend, whose weights would be lost. List its sources here.")
+        if any(getattr(dataset, "encoder", None) is not None for dataset in self.datasets):
+            raise ConfigError("one of the datasets has an encoder. A batch needs one for all: give it to the blend.")
+        self.collate_fn = self.encoder or getattr(next(iter(self.datasets), None), "collate_fn", None)
+        self.sizes = [len(dataset) for dataset in self.datasets]
+        self.draws = blend_draws(self.sizes, weights)
+        self.set_parts(self.sizes)
+
+    def blend(self) -> tuple[list[int], list[int]]:
+        return self.sizes, self.draws
+
+    def read(self, index: int) -> Any:
+        part, place = self.locate(index)
+        return self.datasets[part][place]
+
+    def sample_id(self, index: int) -> Any:
+        part, place = self.locate(index)
+        dataset = self.datasets[part]
+        return dataset.sample_id(place) if hasattr(dataset, "sample_id") else f"datasets[{part}][{place}]"
+
+    def set_epoch(self, epoch: int) -> None:
+        for dataset in self.datasets:
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)

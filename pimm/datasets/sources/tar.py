@@ -1,0 +1,143 @@
+"""Reads the headers of a tar file (ustar, GNU and pax), and groups its members into WebDataset samples.
+
+Unlike `tarfile`, it goes on after a damaged header, and works on any stretch of the file. Nothing is extracted.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+BLOCK = 512
+_ZEROS = bytes(BLOCK)
+_MAX_EXTENSION_BYTES = 2**20
+_FILES, _LINKS, _EXTENSIONS = b"0\x007", b"12", b"xgLKX"
+
+Read = Callable[[int, int], bytes]  # (offset, size) to bytes, fewer at the end of the file.
+
+
+class Member(NamedTuple):
+    """Its first header is at `start`, and its content at `data`. A `problem` makes it unusable."""
+
+    name: str
+    start: int
+    data: int
+    size: int
+    problem: str | None = None
+    is_damaged: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.data + -(-self.size // BLOCK) * BLOCK
+
+
+def members(read: Read, start: int, stop: int) -> Iterator[Member]:
+    """The files between two offsets. Damage comes as a member with a `problem`, which spans all that is unreadable."""
+    at = start
+    extended: dict[bytes, bytes] = {}
+    while at < stop:
+        header = read(at, BLOCK)
+        if header == _ZEROS and not extended:  # An end mark, after which concatenated archives go on.
+            start = at = at + BLOCK
+            continue
+        size = _size(header)
+        try:
+            if size is None:
+                raise ValueError
+            if header[156] in _EXTENSIONS:
+                extended |= _extension(header[156:157], read, at + BLOCK, size)
+                at = Member("", start, at + BLOCK, size).end
+                continue
+            size = _natural(extended[b"size"]) if b"size" in extended else size
+        except ValueError:
+            resume = _next_header(read, at + BLOCK, stop)
+            problem = "the shard is cut short" if len(header) < BLOCK else f"the tar header at byte {at} is damaged"
+            yield Member(_name(header, extended), start, resume, 0, problem, True)
+            start, at, extended = resume, resume, {}
+            continue
+        member = Member(_name(header, extended), start, at + BLOCK, size)
+        if member.data + size > stop:
+            yield Member(member.name, start, stop, 0, f"the shard is cut short within {member.name}", True)
+            return
+        if header[156] in _LINKS or header[156:157] == b"S" or b"GNU.sparse.name" in extended:
+            yield member._replace(problem=f"{member.name} is a link or a sparse file. Archive the file itself")
+        elif header[156] in _FILES:
+            yield member
+        start, at, extended = member.end, member.end, {}
+
+
+def split_name(name: str) -> tuple[str, str] | None:
+    """The key and the lower-case part of a member, or None for a dot file or a name without a part."""
+    folder, slash, file = name.rpartition("/")
+    stem, _, part = file.partition(".")
+    return (folder + slash + stem, part.lower()) if stem and part else None
+
+
+def sample_starts(read: Read, size: int) -> Iterator[tuple[str | None, int]]:
+    """The key and the offset of each sample, and then None with the offset at which the last one ends.
+
+    Damage is laid to the sample whose name it bears, else it is a sample of its own. So is a missing end mark.
+    """
+    key, end, is_broken = None, 0, False
+    for member in members(read, 0, size):
+        names = split_name(member.name)
+        if names is None and not member.is_damaged:
+            continue
+        own = names[0] if names else f"(byte {member.start})"
+        if own != key:
+            yield own, member.start
+        key, end, is_broken = own, min(member.end, size), member.is_damaged
+    if not (is_broken and end == size) and (size - end < BLOCK or read(size // BLOCK * BLOCK - BLOCK, BLOCK) != _ZEROS):
+        yield "(end)", end
+    yield None, end
+
+
+def _size(header: bytes) -> int | None:
+    """The size that a header states, or None if it is not a sound header."""
+    if len(header) < BLOCK:
+        return None
+    try:
+        # Adler-32's low half is 1 plus the sum of the bytes, modulo 65521, and ten times faster than `sum`.
+        total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(header[148:156]) + 8 * ord(" ")
+        if (total - _natural(header[148:156], 8)) % 65521:
+            return None
+        return int.from_bytes(header[125:136]) if header[124] == 0x80 else _natural(header[124:136], 8)
+    except ValueError:
+        return None
+
+
+def _natural(field: bytes, base: int = 10) -> int:
+    if (value := int(field.strip(b" \0") or b"0", base)) < 0:
+        raise ValueError
+    return value
+
+
+def _name(header: bytes, extended: dict[bytes, bytes]) -> str:
+    name = extended.get(b"path")
+    if name is None:
+        name = header[:100].partition(b"\0")[0]
+        if header[257:263] == b"ustar\0" and header[345:346].strip(b"\0"):
+            name = header[345:500].partition(b"\0")[0] + b"/" + name
+    return name.decode(errors="backslashreplace")
+
+
+def _extension(kind: bytes, read: Read, at: int, size: int) -> dict[bytes, bytes]:
+    """What an extension header says about the next member. Raises ValueError if it is damaged."""
+    if size > _MAX_EXTENSION_BYTES or len(body := read(at, size)) < size:
+        raise ValueError
+    if kind == b"L":
+        return {b"path": body.partition(b"\0")[0]}
+    records, done = {}, 0
+    while kind in b"xX" and done < size:  # Each record is "<its length> <key>=<value>\n".
+        space = body.index(b" ", done)
+        stop = done + _natural(body[done:space])
+        if not space < stop <= size:
+            raise ValueError
+        key, _, value = body[space + 1 : stop - 1].partition(b"=")
+        records[key], done = value, stop
+    return records
+
+
+def _next_header(read: Read, at: int, stop: int) -> int:
+    while at < stop and _size(read(at, BLOCK)) is None:
+        at += BLOCK
+    return min(at, stop)

@@ -1,0 +1,135 @@
+import base64
+import gzip
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from pimm.datasets.packing.fingerprint import fingerprint
+from pimm.datasets.sources import DamagedSampleError, JsonConversations
+from pimm.utils.errors import ConfigError
+from tests.language import image_bytes, picture
+
+ANSWER = {"role": "assistant", "content": "Ça va\u2028bien"}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}, ANSWER]}
+RECORDS = [CHAT, {"text": "plain"}, CHAT]
+LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
+
+
+def dataset_of(*records, **options):
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return JsonConversations("data.jsonl", **options)
+
+
+def contents(dataset):
+    return [getattr(sample, "text", None) or sample.messages for sample in dataset]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LINES.encode(),
+        f"\n \n{LINES}\n\n\t\n".replace("\n", "\r\n").encode("utf-8-sig"),
+        LINES.replace("\n", "\r").encode(),
+        LINES.replace("\n", "\n\ufeff").encode(),
+        LINES.encode("utf-16"),
+        json.dumps(RECORDS).encode(),
+        json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
+        json.dumps(RECORDS, indent=2).encode("utf-16"),
+    ],
+    ids=["clean", "windows", "cr", "joined files", "utf-16", "list", "indented list", "utf-16 list"],
+)
+def test_ordinary_files_read_like_clean_ones(data, monkeypatch):
+    monkeypatch.setattr("pimm.datasets.sources.records._CHUNK", 128)
+    os.mkdir("mes données")
+    Path("mes données/A.JSONL").write_bytes(data)
+    assert contents(JsonConversations("mes données")) == [CHAT["messages"], "plain", CHAT["messages"]]
+
+
+def test_all_forms_of_a_question_about_an_image_agree():
+    os.makedirs("images/sub")
+    picture().save("images/sub/é 1.png")
+    inline = "data:image/png;base64," + base64.b64encode(image_bytes(picture())).decode()
+
+    def chat(part, **beside):
+        return {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "Hi"}]}, ANSWER], **beside}
+
+    llava = [{"from": "human", "value": "<image>\nHi"}, {"from": "gpt", "value": ANSWER["content"]}]
+    dataset = dataset_of(
+        {"id": 1, "image": "sub/é 1.png", "conversations": llava},
+        {"image": ["sub\\e\u0301 1.png"], "conversations": llava},
+        chat({"type": "image"}, images=["sub/é 1.png"]),
+        chat({"type": "image", "image": "sub/é 1.png"}),
+        chat({"type": "image_url", "image_url": {"url": inline}}),
+        image_folder="images",
+    )
+    for sample in dataset:
+        assert sample.messages == [{"role": "user", "content": "<image>\nHi"}, ANSWER]
+        assert [image.tobytes() for image in sample.images] == [picture().tobytes()]
+    before = fingerprint(dataset)
+    picture(0, 9, 9).save("images/unrelated.png")
+    assert fingerprint(dataset) == before
+    picture(0, 9, 9).save("images/sub/é 1.png")
+    assert fingerprint(dataset) != before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"messages": [', "not JSON"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b"7", "must be a JSON object"),
+        (b'{"prompt": "a"}', "It has .'prompt'."),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
+        (b'{"messages": [{"role": "user"}]}', "has no text"),
+        (b'{"video": "a.mp4", "messages": []}', "has video"),
+        (b'{"a":' * 100_000, "max_json_depth"),
+        (json.dumps(CHAT | {"image": "gone.png"}).encode(), "gone.png: there is no such file"),
+        (json.dumps(CHAT | {"image": "cut.png"}).encode(), "cut.png: .*truncated"),
+        (json.dumps(CHAT | {"image": "https://example.invalid/a.png"}).encode(), "not local"),
+    ],
+    ids=range(11),
+)
+def test_a_damaged_record_is_named_with_its_line(line, message):
+    Path("cut.png").write_bytes(image_bytes(picture(0, 40, 40))[:999])
+    Path("data.jsonl").write_bytes(b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n')
+    dataset = JsonConversations("data.jsonl")
+    with pytest.raises(DamagedSampleError, match=f"data.jsonl:3: .*{message}"):
+        dataset[1]
+    assert (dataset[0].text, dataset[2].text, dataset[2].__key__[-12:]) == ("a", "b", "data.jsonl:4")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b'[\n{"text": "a"},\n{]', "line 3"), (gzip.compress(b"{}"), "gzip"), (b"[" * 100_000, "max_json_depth")],
+    ids=range(3),
+)
+def test_a_file_that_cannot_be_read_at_all_stops_the_run(data, message):
+    Path("data.json").write_bytes(data)
+    with pytest.raises(ConfigError, match=f"data.json.*{message}"):
+        JsonConversations("data.json")
+
+
+def test_fuzzed_records_give_samples_or_named_errors():
+    draws = random.Random(0)
+    words = ["messages", "conversations", "text", "image", "images", "role", "from", "content", "type", "image_url"]
+
+    def mutate(value):
+        if draws.random() < 0.12:
+            return draws.choice([None, 1, True, "", "\0", [], {}, [value], {draws.choice(words): value}, *words])
+        if isinstance(value, dict):
+            return {draws.choice(words) if draws.random() < 0.1 else key: mutate(item) for key, item in value.items()}
+        return [mutate(item) for item in value] if isinstance(value, list) else value
+
+    picture().save("a.png")
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "a"}]
+    records = [mutate({"messages": [{"role": "user", "content": parts}, ANSWER], "images": []}) for _ in range(1500)]
+    dataset, failures = dataset_of(CHAT, *records), 0
+    for index in range(len(dataset)):
+        try:
+            dataset[index]
+        except DamagedSampleError as error:
+            failures += f"data.jsonl:{index + 1}: " in str(error)
+    assert 500 < failures < 1400 and fingerprint(dataset)
