@@ -108,7 +108,10 @@ class DefaultDataset(Dataset):
         return sample | {"name": self.get_data_name(idx), "split": self.get_split_name(idx)}
 
     def prepare_train_data(self, idx: int) -> Sample:
-        sample = self.transform(self.get_data(idx))
+        return self._transformed(self.get_data(idx), idx)
+
+    def _transformed(self, sample: Sample, idx: int) -> Sample:
+        sample = self.transform(sample)
         if isinstance(sample, list):
             raise ConfigError("transform made fragments. GridSample(mode='test') belongs in test_cfg.voxelize.")
         # After the transforms, since one of them may map raw labels to classes.
@@ -116,7 +119,13 @@ class DefaultDataset(Dataset):
         return sample
 
     def prepare_test_data(self, idx: int) -> Sample:
-        sample = self.prepare_train_data(idx)
+        stored = self.get_data(idx)
+        sample = self._transformed(stored, idx)
+        if lost := len(stored["coord"]) - len(sample.get("inverse", sample["coord"])):
+            advice = "A GridSample there needs return_inverse=True."
+            tally.count("untested_points", lost, f"transform drops {lost} points of {self.sample_id(idx)}. {advice}")
+        if "inverse" in sample and "origin_segment" not in sample:
+            raise ConfigError("With 'inverse', the full cloud's labels are needed. Put Copy before GridSample.")
         whole = {key: sample.pop(key) for key in _WHOLE_CLOUD_KEYS if key in sample}
         set_per_point(sample, "index", np.arange(len(sample["coord"])))
         fragments = [view(copy.deepcopy(sample)) for view in self.aug_transform]

@@ -131,7 +131,7 @@ class LovaszLoss(nn.Module):
 
 
 def _jaccard_steps(is_member: Tensor) -> Tensor:
-    """How much the Jaccard loss grows as each point in turn is got wrong: algorithm 1 of the paper."""
+    """How much the Jaccard loss grows as each point in turn is got wrong."""
     members = is_member.sum(dim=1, keepdim=True)
     missed = is_member.cumsum(dim=1)
     union = members + torch.arange(1, is_member.shape[1] + 1, device=is_member.device) - missed

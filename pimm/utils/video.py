@@ -1,20 +1,22 @@
-"""Writes frames as a video file that ordinary players and browsers open."""
+"""Encodes frames as a video file that ordinary players and browsers open."""
 
-import os
+import io
 
 import numpy as np
 
 from pimm.utils.errors import import_extra
 
 
-def write_mp4(path: str | os.PathLike[str], frames: np.ndarray, fps: int) -> None:
-    """Write uint8 `frames` (T, H, W, 3) as H.264. An odd side grows by one pixel, since the format needs even ones."""
+def encode_mp4(frames: np.ndarray, fps: int) -> bytes:
+    """uint8 `frames` (T, H, W, 3) as H.264. An odd side grows by one pixel, since the format needs even ones."""
     av = import_extra("av", "video")
     frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], mode="edge")
-    with av.open(os.path.abspath(path), "w", format="mp4") as container:
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("h264", rate=fps, options={"crf": "12"})
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
         stream.codec_context.thread_count = 1  # The same bytes on any number of cores.
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
+    return file.getvalue()

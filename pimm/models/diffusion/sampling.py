@@ -22,7 +22,8 @@ def sampling_sigmas(model: Any, num_steps: int) -> list[float]:
 def heun_sample(model: Any, noise: Tensor, condition: Any, guidance: float = 0.0, num_steps: int = 35) -> Tensor:
     """Turn unit Gaussian `noise` (B, ...) into samples of a denoising model.
 
-    The estimate is D_cond + guidance * (D_cond - D_uncond), so 0 is the plain conditional model.
+    The estimate is D_cond + guidance * (D_cond - D_uncond), so 0 is the plain conditional model. The model gets its
+    input in the dtype of `noise`, and the steps are summed in at least float32.
     """
     if num_steps < 1:
         raise ConfigError(f"num_steps={num_steps} must be at least 1.")
@@ -31,12 +32,12 @@ def heun_sample(model: Any, noise: Tensor, condition: Any, guidance: float = 0.0
     dropped = model.drop_condition(condition) if guidance else None
 
     def estimate(x: Tensor, sigma: float) -> Tensor:
-        sigmas = x.new_full((len(x),), sigma)
-        x0 = model.denoise(x, sigmas, condition).to(x.dtype)
-        return x0 + guidance * (x0 - model.denoise(x, sigmas, dropped).to(x.dtype)) if guidance else x0
+        inputs = x.to(noise.dtype), noise.new_full((len(x),), sigma)
+        x0 = model.denoise(*inputs, condition).to(x.dtype)
+        return x0 + guidance * (x0 - model.denoise(*inputs, dropped).to(x.dtype)) if guidance else x0
 
     levels = sampling_sigmas(model, num_steps)
-    x = noise * levels[0]
+    x = noise.to(torch.promote_types(noise.dtype, torch.float32)) * levels[0]
     for sigma, lower in pairwise(levels):
         slope = (x - estimate(x, sigma)) / sigma
         euler = x + (lower - sigma) * slope

@@ -1,0 +1,25 @@
+"""`pimm test`: score trained weights on data.test, and write the predictions."""
+
+import argparse
+from typing import Any
+
+from pimm.cli.train import add_arguments
+
+__all__ = ["add_arguments", "run"]
+
+
+def run(args: argparse.Namespace) -> int:
+    from pimm.engines.launch import launch
+
+    launch(_test, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args.config_file, args.options))
+    return 0
+
+
+def _test(config_file: str, options: Any) -> None:
+    from pimm.config import load_config
+
+    cfg = load_config(config_file, options)
+
+    from pimm.engines.test import build_tester
+
+    build_tester(cfg).test()

@@ -1,0 +1,125 @@
+"""Writes the small datasets of the segmentation and video examples, as the files that real datasets have."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from pimm.utils.cache import cache_dir
+from pimm.utils.video import encode_mp4
+
+ROOM_CLASSES = ("floor", "wall", "table", "cabinet", "ball")
+_POINTS_PER_SQUARE_METRE = 150
+
+_COLOURS = {"red": (230, 40, 40), "green": (40, 200, 60), "blue": (60, 90, 240), "yellow": (235, 220, 50)}
+_DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+_CLIP_FRAMES, _CLIP_SIDE, _SQUARE_SIDE, _PIXELS_PER_FRAME = 6, 32, 10, 4
+
+
+def write_rooms() -> str:
+    """Furnished rooms in `DefaultDataset`'s layout, with the splits train, val and test. Returns the `data_root`."""
+    return _written_once("rooms-v1", _write_rooms)
+
+
+def write_moving_squares() -> str:
+    """MP4 clips with prompts such as "a red square moving left". Returns the folder that holds train/ and val/."""
+    return _written_once("moving-squares-v1", _write_squares)
+
+
+def _written_once(name: str, write: Callable[[Path], None]) -> str:
+    """The folder appears whole or not at all, also when several ranks write it at the same time."""
+    folder = cache_dir("examples", name)
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".writing-") as scratch:
+            write(Path(scratch) / name)
+            try:
+                os.rename(Path(scratch) / name, folder)
+            except OSError:
+                if not folder.is_dir():
+                    raise
+    return str(folder)
+
+
+def _write_rooms(root: Path) -> None:
+    rng = np.random.RandomState(0)
+    for split, count in (("train", 48), ("val", 8), ("test", 8)):
+        for number in range(count):
+            folder = root / split / f"room_{number:02d}"
+            folder.mkdir(parents=True)
+            for part, values in _room(rng).items():
+                np.save(folder / f"{part}.npy", values)
+
+
+def _room(rng: np.random.RandomState) -> dict[str, np.ndarray]:
+    """Each object has a random colour, so only shape and place tell the classes apart."""
+    size = np.array([*rng.uniform(3, 4, 2), 2.0])
+    coord, normal = _box(rng, np.zeros(3), size)
+    floor, walls = normal[:, 2] < 0, normal[:, 2] == 0
+    objects = [("floor", coord[floor], -normal[floor]), ("wall", coord[walls], -normal[walls])]
+    spots = rng.permutation([(0.28, 0.28), (0.28, 0.72), (0.72, 0.28), (0.72, 0.72)]) * size[:2]
+    for kind, spot in zip(("table", "cabinet", "ball", rng.choice(ROOM_CLASSES[2:])), spots, strict=True):
+        coord, normal = _furniture(rng, kind)
+        objects.append((kind, coord + (*spot, 0), normal))
+    kinds, coords, normals = zip(*objects, strict=True)
+    instance = np.repeat(np.arange(len(objects)), [len(points) for points in coords])
+    segment = np.array([ROOM_CLASSES.index(kind) for kind in kinds])[instance]
+    color = rng.uniform(30, 225, (len(objects), 3))[instance] + rng.normal(0, 8, (len(instance), 3))
+    return {
+        "coord": (np.concatenate(coords) + rng.normal(0, 0.004, color.shape)).astype(np.float32),
+        "color": color.clip(0, 255).astype(np.uint8),
+        "normal": np.concatenate(normals).astype(np.float32),
+        "segment": np.where(rng.random_sample(len(segment)) < 0.02, -1, segment).astype(np.int16),
+        "instance": instance.astype(np.int16),
+    }
+
+
+def _furniture(rng: np.random.RandomState, kind: str) -> tuple[np.ndarray, np.ndarray]:
+    half = rng.uniform(0.25, 0.45, 2)
+    if kind == "ball":
+        normal = rng.normal(size=(int(4 * np.pi * half[0] ** 2 * _POINTS_PER_SQUARE_METRE), 3))
+        normal /= np.linalg.norm(normal, axis=1, keepdims=True)
+        return half[0] * (normal + (0, 0, 1)), normal
+    if kind == "cabinet":
+        return _box(rng, np.array([*-half, 0.05]), np.array([*half, rng.uniform(1.1, 1.7)]))
+    top = rng.uniform(0.65, 0.85)
+    parts = [_box(rng, np.array([*-half - 0.1, top - 0.05]), np.array([*half + 0.1, top]))]
+    for corner in half * np.array([(-1, -1), (-1, 1), (1, -1), (1, 1)]):
+        parts.append(_box(rng, np.array([*corner - 0.03, 0.02]), np.array([*corner + 0.03, top])))
+    return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+
+
+def _box(rng: np.random.RandomState, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points spread evenly over a box's surface, and their outward normals."""
+    areas = np.prod(high - low) / (high - low)
+    count = int(2 * areas.sum() * _POINTS_PER_SQUARE_METRE)
+    axis, side = rng.choice(3, count, p=areas / areas.sum()), rng.randint(2, size=count)
+    unit = rng.random_sample((count, 3))
+    unit[np.arange(count), axis] = side
+    return low + unit * (high - low), np.eye(3)[axis] * (2 * side[:, None] - 1)
+
+
+def _write_squares(root: Path) -> None:
+    rng = np.random.RandomState(0)
+    # In this order the first four prompts differ in both colour and direction.
+    kinds = [(list(_COLOURS)[i % 4], list(_DIRECTIONS)[(i + i // 4) % 4]) for i in range(16)]
+    for split, count in (("train", 192), ("val", 16)):
+        (root / split).mkdir(parents=True)
+        for number, (colour, direction) in zip(range(count), itertools.cycle(kinds)):
+            file = root / split / f"clip_{number:03d}.mp4"
+            file.write_bytes(encode_mp4(_moving_square(rng, colour, direction), fps=6))
+            file.with_suffix(".txt").write_text(f"a {colour} square moving {direction}\n", encoding="utf-8")
+
+
+def _moving_square(rng: np.random.RandomState, colour: str, direction: str) -> np.ndarray:
+    step = np.array(_DIRECTIONS[direction]) * _PIXELS_PER_FRAME
+    travel = step * (_CLIP_FRAMES - 1)
+    start = rng.randint(np.maximum(-travel, 0), _CLIP_SIDE - _SQUARE_SIDE - np.maximum(travel, 0) + 1)
+    frames = np.full((_CLIP_FRAMES, _CLIP_SIDE, _CLIP_SIDE, 3), 30, dtype=np.uint8)
+    for time, frame in enumerate(frames):
+        top, left = start + time * step
+        frame[top : top + _SQUARE_SIDE, left : left + _SQUARE_SIDE] = _COLOURS[colour]
+    return frames

@@ -1,0 +1,53 @@
+"""Logs the size of the gradient."""
+
+from typing import Any
+
+import torch
+
+from pimm.engines.hooks.builder import HOOKS
+from pimm.engines.hooks.default import HookBase
+from pimm.utils.errors import ConfigError
+
+
+@HOOKS.register_module()
+class GradientNormLogger(HookBase):
+    """Logs `<prefix>/total`, the norm of the whole step's gradient before clipping.
+
+    `log_per_layer` adds `<prefix>/layers/<name>` for each parameter.
+    """
+
+    draws_random = False
+
+    def __init__(
+        self, norm_type: float = 2.0, log_per_layer: bool = False, log_frequency: int = 1, prefix: str = "grad_norm"
+    ) -> None:
+        if not norm_type > 0:
+            raise ConfigError(f"norm_type={norm_type} must be above 0. float('inf') is the largest entry.")
+        if log_frequency < 1:
+            raise ConfigError(f"log_frequency={log_frequency} must be at least 1.")
+        self.norm_type = float(norm_type)
+        self.log_per_layer = log_per_layer
+        self.log_frequency = log_frequency
+        self.prefix = prefix
+
+    def before_train(self) -> None:
+        self._parameters = dict(self.trainer.module.named_parameters())
+
+    def after_backward(self) -> None:
+        if (self.trainer.global_step + 1) % self.log_frequency == 0:
+            self._log()
+
+    def rehearse(self) -> None:
+        self._log()
+
+    def _log(self) -> None:
+        grads = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+        if not grads:
+            return
+        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads.values()]
+        norms: Any = torch.stack(torch._foreach_norm(dense, self.norm_type))
+        norms = (norms.full_tensor() if self.trainer.is_sharded else norms).float()
+        values = {f"{self.prefix}/total": torch.linalg.vector_norm(norms, self.norm_type)}
+        if self.log_per_layer:
+            values |= {f"{self.prefix}/layers/{name}": norm for name, norm in zip(grads, norms, strict=True)}
+        self.trainer.log(values)

@@ -1,0 +1,134 @@
+"""Validation of semantic segmentation."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pimm.datasets.batches import MicroBatch
+from pimm.datasets.evaluation import EvalLoader, batches_of
+from pimm.datasets.samples import sample_name
+from pimm.engines.hooks.builder import HOOKS
+from pimm.engines.hooks.default import HookBase
+from pimm.engines.inference import wants_ema
+from pimm.models.heads import cloud_index
+from pimm.utils import comm
+from pimm.utils.class_report import ClassReport
+from pimm.utils.errors import ConfigError
+
+
+@HOOKS.register_module()
+class SemSegEvaluator(HookBase):
+    """Scores `seg_logits` against `segment`, or through `inverse` against `origin_segment`. Selects on `mIoU`.
+
+    It runs after each round or, with `every_n_steps`, at those steps instead. Every cloud counts once.
+    """
+
+    evaluates = True
+
+    def __init__(
+        self, write_cls_iou: bool = False, every_n_steps: int = 0, select_best: bool = True, is_ema: bool = False
+    ) -> None:
+        if every_n_steps < 0:
+            raise ConfigError(f"every_n_steps={every_n_steps} must be at least 0, which means after each round.")
+        self.write_cls_iou = write_cls_iou
+        self.every_n_steps = every_n_steps
+        self.select_best = select_best
+        self.is_ema = is_ema
+
+    def check_setup(self) -> None:
+        trainer = self.trainer
+        self.select_best = self.select_best and trainer.cfg.evaluate
+        if trainer.cfg.evaluate:
+            if trainer.val_loader is None:
+                raise ConfigError("it needs data.val. Add that, or set evaluate=False.")
+            wants_ema(trainer, self.is_ema)
+            ClassReport(trainer.cfg.data)  # Checks `data.names`.
+
+    def after_step(self) -> None:
+        if self.every_n_steps and self.trainer.global_step % self.every_n_steps == 0:
+            self._run(f"step {self.trainer.global_step}")
+
+    def after_epoch(self) -> None:
+        if not self.every_n_steps:
+            self._run(f"{self.trainer.epoch + 1}/{self.trainer.max_epoch or '?'}")
+
+    def rehearse(self) -> None:
+        if self.every_n_steps:
+            self._run(f"step {self.trainer.global_step}")
+
+    def _run(self, when: str) -> None:
+        trainer = self.trainer
+        if not trainer.cfg.evaluate:
+            return
+        figures, report = self.evaluate()
+        values = {f"val/{name}": value for name, value in figures.items()}
+        trainer.logger.info(f"Val: [{when}] " + " ".join(f"{tag}: {value:.4f}" for tag, value in values.items()))
+        for line in report.lines():
+            trainer.logger.info(line)
+        if self.write_cls_iou:
+            values |= {f"val/cls_{number}-{name} IoU": iou for number, name, iou, _, _ in report.rows()}
+        trainer.log(values)
+        if self.select_best:
+            trainer.report_metric("mIoU", figures["mIoU"])
+
+    def evaluate(self) -> tuple[dict[str, float], ClassReport]:
+        """`loss`, `mIoU`, `mAcc` and `allAcc` over `data.val`, and the classes' own. All ranks call this together."""
+        trainer = self.trainer
+        report, totals = ClassReport(trainer.cfg.data), torch.zeros(2, dtype=torch.float64)
+        with trainer.evaluating(self.is_ema) as model:
+            for batch in batches_of(_noting_inverse_ends(trainer.val_loader)):
+                inputs = trainer.to_device(batch.data)
+                outputs = model(dict(inputs))
+                if batch.samples:
+                    self._score(report, batch, inputs, outputs)
+                    count = float(outputs.get("loss_count", batch.samples)) if "loss" in outputs else 0
+                    totals += totals.new_tensor([float(outputs["loss"]) * count, count]) if count else 0
+        report.join_ranks()
+        if not report.figures():
+            raise ConfigError("data.val has no labelled point. Give it labels, or set evaluate=False.")
+        loss, count = comm.all_reduce(totals).tolist()
+        return ({"loss": loss / count} if count else {}) | report.figures(), report
+
+    def _score(self, report: ClassReport, batch: MicroBatch, inputs: Any, outputs: Any) -> None:
+        is_full = "inverse" in inputs and "origin_segment" in inputs
+        if "seg_logits" not in outputs or not (is_full or "segment" in inputs):
+            raise ConfigError("SemSegEvaluator needs 'seg_logits' from the model, and 'segment' in data.val's batches.")
+        if "origin_segment" in inputs and not is_full:
+            raise ConfigError(
+                "data.val has 'origin_segment' but no 'inverse' to reach it by. Give its GridSample "
+                "return_inverse=True, and add 'inverse' to Collect's keys."
+            )
+        logits = outputs["seg_logits"]
+        prediction = logits.argmax(dim=1)[_batch_inverse(inputs)] if is_full else logits.argmax(dim=1)
+        dataset = getattr(self.trainer.val_loader, "dataset", None)
+        source = f"Validation sample {', '.join(sample_name(dataset, index) for index in batch.ids)}"
+        report.add(prediction, inputs["origin_segment" if is_full else "segment"], logits.shape[1], source)
+
+
+def _noting_inverse_ends(loader: Any) -> Any:
+    if isinstance(loader, EvalLoader):
+        loader = copy.copy(loader)
+        loader.collate = partial(_collate_with_ends, loader.collate)
+    return loader
+
+
+def _collate_with_ends(collate: Any, samples: list[Any]) -> Any:
+    batch = collate(samples)
+    if isinstance(samples[0], Mapping) and "inverse" in samples[0]:
+        batch["inverse_offset"] = torch.tensor([len(sample["inverse"]) for sample in samples]).cumsum(0)
+    return batch
+
+
+def _batch_inverse(inputs: Any) -> Tensor:
+    """`inverse` counts from the start of each point's own cloud. This counts from the start of the batch."""
+    inverse, offset = inputs["inverse"], inputs.get("offset")
+    if offset is None or len(offset) == 1:
+        return inverse
+    ends = inputs.get("inverse_offset", inputs.get("origin_offset"))
+    if ends is None:
+        raise ConfigError("Your val_loader joins several clouds, so 'inverse' needs 'origin_offset' beside it.")
+    return inverse + torch.cat([offset.new_zeros(1), offset])[cloud_index(ends, len(inverse))]
