@@ -3,7 +3,10 @@
 import itertools
 import logging
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+import torch
 
 from pimm.datasets import tally
 from pimm.datasets.batches import MicroBatch
@@ -68,9 +71,10 @@ class EvalLoader:
 
     def _load(self, share: range) -> MicroBatch:
         indices, base = share or range(1), derive_seed(self.seed, "evaluation")
-        _, samples = self._samples.load(indices, base, indices)
-        seed_host(seed_at(base, -1 - indices[0]))
-        data = self.collate(samples)
+        with _full_precision():
+            _, samples = self._samples.load(indices, base, indices)
+            seed_host(seed_at(base, -1 - indices[0]))
+            data = self.collate(samples)
         for name, _, note in tally.collect():  # Kept out of the training data's counters.
             logger.warning(f"Held-out data: {note or name}")
         return MicroBatch(data, list(share), len(share))
@@ -82,7 +86,7 @@ class EvalLoader:
         items = zip(numbers, SeededStream(self.dataset, self.seed, rank).read(0), strict=False)
         spare = None
         while True:
-            with preserved_rng():
+            with preserved_rng(), _full_precision():
                 chunk = list(itertools.islice(items, self.batch_size))
             offers = comm.all_gather((bool(chunk), spare is None and chunk and chunk[0][1][1]))
             if not any(has_data for has_data, _ in offers):
@@ -101,6 +105,11 @@ class EvalLoader:
                     "For exact figures, loop over val_loader.batches() and skip those with samples == 0."
                 )
             yield batch.data
+
+
+def _full_precision() -> AbstractContextManager[Any]:
+    """An evaluator loops over the loader under autocast, which is meant for the model and not for the transforms."""
+    return torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
 
 
 def batches_of(loader: Any) -> Iterator[MicroBatch]:
