@@ -22,6 +22,15 @@ from pimm.engines.train import build_trainer
 from pimm.utils import comm
 
 ROOT = Path(__file__).resolve().parents[1]
+# The file that equals `config(None)`, without its seed.
+CONFIG = """
+from tests.support import Net, Points
+
+epoch, batch_size, num_worker, device = 2, 4, 0, "cpu"
+model = dict(type=Net)
+data = dict(train=dict(type=Points))
+optimizer = dict(type="SGD", lr=0.1, momentum=0.9)
+"""
 
 
 class Points(torch.utils.data.Dataset):
@@ -46,13 +55,13 @@ class Points(torch.utils.data.Dataset):
 
 
 class Net(nn.Module):
-    """With `counted`, its loss is a mean over the valid targets, and NaN where there are none."""
+    """With `counted`, its loss is a mean over the valid targets, and NaN where there are none unless it is `safe`."""
 
-    def __init__(self, dropout=0.0, norm=False, counted=True):
+    def __init__(self, dropout=0.0, norm=False, counted=True, safe=False):
         super().__init__()
         first = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6) if norm else nn.Identity(), nn.Tanh())
         self.blocks = nn.ModuleList([first, nn.Sequential(nn.Dropout(dropout), nn.Linear(6, 3))])
-        self.counted = counted
+        self.counted, self.safe = counted, safe
 
     def forward(self, batch):
         prediction = self.blocks[1](self.blocks[0](batch["x"])).float()
@@ -61,7 +70,7 @@ class Net(nn.Module):
             return {"loss": error.square().mean(), "cls_logits": prediction}
         count = batch["mask"].sum()
         return {
-            "loss": (error.square() * batch["mask"]).sum() / count,
+            "loss": (error.square() * batch["mask"]).sum() / count.clamp(min=int(self.safe)),
             "loss_count": count,
             "mae": (error.abs() * batch["mask"]).sum() / count,
             "cls_logits": prediction,

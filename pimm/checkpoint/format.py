@@ -35,7 +35,7 @@ def encode(value: Any, path: str, take: TensorMap) -> Any:
         items = {_key(key, path): encode(child, f"{path}[{key!r}]", take) for key, child in value.items()}
         if type(value) not in (OrderedDict, Counter):
             return items
-        copy = type(value)(items)
+        copy: Any = Counter(items) if type(value) is Counter else OrderedDict(items)
         if hasattr(value, "_metadata"):  # Module versions, which `load_state_dict` reads.
             copy._metadata = encode(value._metadata, path, take)
         return copy

@@ -44,7 +44,7 @@ class Config(mmengine.config.Config):
 
     def __init__(self, cfg_dict: dict[str, Any] | None = None, filename: str | Path | None = None) -> None:
         super().__init__()
-        vars(self).update(_filename=filename and str(filename), _cli_options=set(), _import_dirs=[], _drawn=set())
+        self.__dict__.update(_filename=filename and str(filename), _cli_options=set(), _import_dirs=[], _drawn=set())
         for key, value in plain(cfg_dict or {}).items():
             self[key] = value
 
@@ -65,4 +65,4 @@ class Config(mmengine.config.Config):
         return dict(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)

@@ -57,13 +57,13 @@ class _Source:
         return self._scalar(value) or self._array(value, path) or self._reference(value) or self._give_up(value, path)
 
     def _scalar(self, value: Any) -> str | None:
-        if type(value) is str:
-            return repr(redact(value)).replace("{{", "{\\x7b")  # A doubled brace would be read as a template.
+        if type(value) in (str, bytes):  # A doubled brace would be read as a template.
+            return repr(redact(value) if type(value) is str else value).replace("{{", "{\\x7b")
         if type(value) is float and not math.isfinite(value):
             return f"float('{value}')"
-        if value is None or type(value) in (bool, int, float, complex, bytes, range, slice):
+        if value is None or type(value) in (bool, int, float, complex, range, slice):
             return repr(value)
-        return f"{self._named('pathlib.Path')}({str(value)!r})" if isinstance(value, PurePath) else None
+        return f"{self._named('pathlib.Path')}({self._scalar(str(value))})" if isinstance(value, PurePath) else None
 
     def _array(self, value: Any, path: str) -> str | None:
         library = type(value).__module__

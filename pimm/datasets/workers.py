@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from pimm.datasets import tally
 from pimm.utils.errors import ConfigError, SampleError
 from pimm.utils.process import STOP_SIGNALS, exit_with_parent
 
@@ -165,13 +166,16 @@ class Reader:
                 raise item.kind(item.message) from WorkerTraceback(f"\n{item.trace}")
             return item
         threads = torch.get_num_threads()
-        if threads == 1:
-            return next(self._items)
-        torch.set_num_threads(1)  # As in a worker: sums depend on the number of threads.
+        if threads > 1:
+            torch.set_num_threads(1)  # As in a worker: sums depend on the number of threads.
         try:
             return next(self._items)
+        except Exception:
+            tally.collect()  # They belong to the step that failed.
+            raise
         finally:
-            torch.set_num_threads(threads)
+            if threads > 1:
+                torch.set_num_threads(threads)
 
     def close(self) -> None:
         """Stop the workers, also those that are stuck in a read."""

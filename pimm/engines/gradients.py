@@ -128,7 +128,8 @@ class Accumulator:
 
     def _in_parts(self, batches: list[Any], samples: list[int], waits: bool) -> Totals:
         trainer = self.trainer
-        results, counts, loss_sum, exchange = [], [], 0.0, None
+        results, counts, exchange = [], [], None
+        loss_sum: Any = 0.0
         for index, batch in enumerate(batches):
             is_last = index == len(batches) - 1
             if index:

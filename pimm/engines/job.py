@@ -155,8 +155,8 @@ class Job:
                 late.append(caught)
         late += filter(None, [trainer.calls.close(trainer.global_step)])
         has_failed = error is not None and not isinstance(error, Stopped)
-        for caught in late[0 if has_failed else 1 :]:
-            logger.error("A further error came up while closing.", exc_info=caught)
+        for further in late[0 if has_failed else 1 :]:
+            logger.error("A further error came up while closing.", exc_info=further)
         if late and not has_failed:
             raise late[0]
 
@@ -184,7 +184,7 @@ class Job:
             status=status,
             step=trainer.global_step,
             total_steps=trainer.total_steps,
-            best=best if math.isfinite(best["value"]) else None,
+            best=best if math.isfinite(trainer.best_metric_value) else None,
             time=account.time_account(trainer.watchdog.timings, trainer.calls, self._earlier.get("time", {})),
         )
 

@@ -23,7 +23,7 @@ _NESTED = {"transform": TRANSFORMS, "datasets": DATASETS, "backbone": MODELS, "c
 
 def component_problems(cfg: Any) -> list[str]:
     """Unknown types and arguments, found without building anything."""
-    problems = []
+    problems: list[str] = []
     if cfg.train.get("type") in ("DefaultTrainer", "Trainer"):  # Another trainer may read these in its own way.
         problems += _walk(MODELS, cfg.model, "model")
         for name, entry in cfg.data.items():

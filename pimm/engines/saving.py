@@ -95,7 +95,7 @@ class Checkpointer:
         trainer.lane.switch("saving")
         trainer.job.settle()
         state = self.state()
-        marks = trainer.logs.dispatcher and trainer.logs.dispatcher.mark()
+        marks = trainer.logs.dispatcher.mark() if trainer.logs.dispatcher else None
         self.saver.save(state, trainer.global_step, names or (), (trainer.save_policy or SavePolicy()).keep_last, marks)
         self.saved_position, self._saved_at = position, monotonic()
         trainer.lane.switch(outer)

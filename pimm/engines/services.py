@@ -126,9 +126,9 @@ class TrainerServices:
             raise ConfigError("There are no averaged weights. Add dict(type='ModelEMA') to hooks.")
         start = perf_counter()
         self.job.settle()
-        modes = [(part, part.training) for part in self.module.modules()]
         with ExitStack() as stack:
-            stack.callback(lambda: [setattr(part, "training", mode) for part, mode in modes])
+            for part in self.module.modules():
+                stack.callback(setattr, part, "training", part.training)
             if ema:
                 stack.enter_context(self.ema.ema_scope())
             if self.is_sharded:

@@ -129,6 +129,8 @@ class Stepper:
             return False
         bad = torch.maximum(bad, (~totals.loss.isfinite()).float())
         empty = (totals.count == 0).float() if on_device else None
+        if empty is not None:  # A mean over nothing has NaN for a gradient, which is no fault.
+            bad = bad * (1 - empty)
         blocked = self._flag.guard(bad, empty, trainer.global_step + 1, trainer.sample_ids)
         vars(trainer.optimizer).update(grad_scale=None, found_inf=blocked)
         return True

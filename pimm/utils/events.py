@@ -50,8 +50,9 @@ class History:
     def update(self, value: Any, n: Any = 1) -> None:
         if type(value) is float and type(n) is int and not self._pending:
             self._val = value
-            self._total = self._total + value * n
-            self._count += n
+            if n:  # A value that counts for nothing may well be NaN.
+                self._total = self._total + value * n
+                self._count += n
         else:
             # Copied, because the caller may go on to change an array or a tensor in place.
             self._pending += [_snapshot(value), _snapshot(n)]

@@ -54,7 +54,7 @@ def close_logs(buffer: LogBuffer, error: BaseException | None) -> None:
     dispatcher, buffer.dispatcher = buffer.dispatcher, None
     try:
         if dispatcher is not None:
-            dispatcher.close(error and printable("".join(traceback.format_exception(error)).rstrip()))
+            dispatcher.close(None if error is None else printable("".join(traceback.format_exception(error)).rstrip()))
     finally:
         handler.route, handler.started = None, False
         handler.early.clear()

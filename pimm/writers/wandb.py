@@ -47,7 +47,7 @@ class WandbSink(Sink):
 
     def _start(self, cfg: Any, config: dict[str, Any]) -> Any:
         settings = self.wandb.setup().settings
-        mode = os.environ.get("WANDB_MODE") or settings.mode
+        mode: Any = os.environ.get("WANDB_MODE") or settings.mode
         if mode in ("online", "shared", "run") and not _is_logged_in(settings):
             logger.warning("W&B has no login, so this run is recorded offline. Upload it later with `wandb sync`.")
             mode = "offline"

@@ -39,7 +39,7 @@ def model_output_scalar_keys(outputs: Mapping[str, Any]) -> list[str]:
 
 def model_output_scalar_value(outputs: Mapping[str, Any], key: str) -> float | None:
     """The output as a float, or None if it is absent or is not one number. Waits for the device."""
-    value = outputs.get("total_loss" if key == "loss" and "total_loss" in outputs else key)
+    value: Any = outputs.get("total_loss" if key == "loss" and "total_loss" in outputs else key)
     return float(value.item() if hasattr(value, "item") else value) if is_scalar(value) else None
 
 
@@ -200,8 +200,8 @@ class WandbNamer(HookBase):
 
 def _look_up(node: Any, key: str) -> Any:
     for part in key.split("."):
-        children = dict(enumerate(node)) if isinstance(node, list | tuple) else node if isinstance(node, dict) else {}
-        children = {str(name): child for name, child in children.items()}
+        pairs = enumerate(node) if isinstance(node, list | tuple) else node.items() if isinstance(node, dict) else ()
+        children = {str(name): child for name, child in pairs}
         if part not in children:
             logger.warning(f"WandbNamer: the config has no key {key!r}, so it is left out.{suggest(part, children)}")
             return None
