@@ -42,6 +42,9 @@ def launch(
         if ranks not in (1, int(os.environ["WORLD_SIZE"])):
             raise ConfigError(f"The launcher started {os.environ['WORLD_SIZE']} ranks, and the flags ask for {ranks}.")
         main_func(*cfg)
+        from pimm.utils import comm  # Not at the top, since it imports torch.
+
+        comm.leave()
     elif ranks == 1:
         main_func(*cfg)
     elif status := _run_ranks(num_gpus_per_machine, num_machines, machine_rank, _endpoint(dist_url, num_machines)):

@@ -50,6 +50,14 @@ def host_group(timeout: float = 1800) -> Any:
     return _host_group[1]
 
 
+def leave() -> None:
+    """End the process groups. A gloo thread that is still at work when Python exits aborts the process."""
+    global _host_group
+    _host_group = (None, None)
+    if _is_distributed():
+        dist.destroy_process_group()
+
+
 def synchronize() -> None:
     """Wait until every rank is here."""
     if get_world_size() > 1:
