@@ -16,6 +16,7 @@ _HOMES = {
     "DATASETS": "pimm.datasets.builder",
     "TRANSFORMS": "pimm.datasets.builder",
     "COLLATES": "pimm.datasets.builder",
+    "REPLAY_AUGMENTS": "pimm.datasets.replay",
     "OPTIMIZERS": "pimm.utils.optimizer",
     "SCHEDULERS": "pimm.utils.scheduler",
     "TRAINERS": "pimm.engines.train",

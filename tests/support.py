@@ -189,6 +189,7 @@ def _rank_main(rank, size, folder, cwd, environment, payload):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, as in a rank that a launcher started.
     try:
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
         function, args = pickle.loads(payload)

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     micro_batches: list[MicroBatch]
     samples: int = 0
     events: Sequence[tuple[str, int, str | None]] = ()  # From `pimm.datasets.tally`.
+    figures: dict[str, Any] | None = None  # Logged with the step.
 
 
 class Stream(Protocol):

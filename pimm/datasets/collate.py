@@ -45,7 +45,7 @@ def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
         columns = {key: [value[key] for value in values] for key in first}
         return {
             key: join_offsets(column)
-            if concatenate and is_offset_key(key) and _holds_integers(column[0])
+            if concatenate and is_offset_key(key) and holds_integers(column[0])
             else _join(column, concatenate, f"{path}{key}.")
             for key, column in columns.items()
         }
@@ -58,7 +58,7 @@ def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
     return list(values)
 
 
-def _holds_integers(value: Any) -> bool:
+def holds_integers(value: Any) -> bool:
     """Tells cumulative ends from, say, the per-point vectors of an `offset_target`."""
     if isinstance(value, torch.Tensor):
         return value.ndim <= 1 and not value.is_floating_point()

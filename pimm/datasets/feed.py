@@ -67,6 +67,10 @@ class Feed:
         """A line for the log."""
         return ""
 
+    def remedy(self, slowdown: float) -> str:
+        """What to do if steps take `slowdown` times as long as they would with their data at hand."""
+        return f"Raise num_worker, or replay each batch {slowdown:.1f} times with data.replay."
+
     def state_dict(self) -> dict[str, Any]:
         """What this rank needs, beyond the position, to go on after the last step that it gave out."""
         return {}
@@ -97,7 +101,7 @@ def agree(step: Step | None) -> Step | None:
         samples, ended = comm.all_reduce(torch.tensor([samples, step is None])).tolist()
         if ended:
             return None
-    return step and Step(step.micro_batches, samples, step.events)
+    return step and Step(step.micro_batches, samples, step.events, step.figures)
 
 
 def is_stream(dataset: Any) -> bool:

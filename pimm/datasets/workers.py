@@ -177,21 +177,33 @@ class Reader:
             if threads > 1:
                 torch.set_num_threads(threads)
 
+    def is_ready(self) -> bool:
+        """Whether a worker has delivered something that `next` has not taken yet."""
+        items = self._items
+        return self._in_workers and (
+            len(items._task_info.get(items._rcvd_idx, ())) == 2 or not items._data_queue.empty()
+        )
+
     def close(self) -> None:
-        """Stop the workers, also those that are stuck in a read."""
         items, self._items = self._items, iter(())
-        if not hasattr(items, "_workers") or os.getpid() != self._pid:
-            return
-        if items._worker_pids_set:  # Or torch would report the kill below as a crash.
-            torch._C._remove_worker_pids(id(items))
-            items._worker_pids_set = False
-        killer = threading.Timer(0.2, lambda: [worker.kill() for worker in items._workers])
-        killer.start()
-        try:
-            items._shutdown_workers()
-        finally:
-            killer.cancel()
-            killer.join()
+        if os.getpid() == self._pid:
+            stop_workers(items)
+
+
+def stop_workers(items: Any) -> None:
+    """Stop the workers of an iterator of torch's `DataLoader`, also those that are stuck in a read."""
+    if not hasattr(items, "_shutdown_workers"):
+        return
+    if items._worker_pids_set:  # Or torch would report the kill below as a crash.
+        torch._C._remove_worker_pids(id(items))
+        items._worker_pids_set = False
+    killer = threading.Timer(0.2, lambda: [worker.kill() for worker in items._workers])
+    killer.start()
+    try:
+        items._shutdown_workers()
+    finally:
+        killer.cancel()
+        killer.join()
 
 
 @atexit.register

@@ -26,6 +26,15 @@ def time_account(timings: dict[str, list[float]], calls: HookCalls, earlier: dic
     return {"parts": dict(parts.most_common()), "hooks": dict(hooks.most_common())}
 
 
+def slowdown_by_data(timings: dict[str, list[float]]) -> float:
+    """How many times longer steps take than they would with their data at hand. 1 until there is enough to go by."""
+    loads, waited, longest = timings.get("loading", (0, 0, 0))
+    waited -= longest  # That one started the workers.
+    if loads < 10 or waited < 1:
+        return 1.0
+    return 1 + waited / sum(timings[label][1] for label in ("stepping", "logging"))
+
+
 def account_lines(account: dict[str, Any]) -> list[str]:
     total = sum(account["parts"].values()) or 1
 

@@ -103,4 +103,6 @@ def _build_feed(trainer: "TrainerBase") -> None:
         trainer.max_epoch = cfg.epoch // passes_per_round(cfg)
         trainer.total_steps = steps and steps * trainer.max_epoch
         if not trainer.feed.is_bounded:
-            raise ConfigError("data.replay: the number of copies that this augment makes is not known. Set max_iter.")
+            raise ConfigError(
+                "data.replay: how many copies this augment makes is not known. Set max_iter, or data.replay.copies."
+            )

@@ -10,6 +10,8 @@ from pimm.datasets.collate import build_collate
 from pimm.datasets.evaluation import EvalLoader
 from pimm.datasets.feed import Batching, Feed, is_stream
 from pimm.datasets.loader import TrainLoader
+from pimm.datasets.replay.feed import ReplayFeed
+from pimm.datasets.replay.settings import ReplaySettings
 from pimm.datasets.stream import StreamLoader
 from pimm.datasets.workers import Workers
 from pimm.utils import comm
@@ -44,6 +46,10 @@ def dataset_of(cfg: Any, name: str, module: torch.nn.Module | None) -> Any:
 
 def train_loader_of(cfg: Any, dataset: Any, device: torch.device) -> Feed:
     collate = build_collate(cfg.data.get("collate"), dataset)
+    replay, slots = cfg.data.get("replay"), cfg.batch_size * cfg.gradient_accumulation_steps
+    if replay is not None:
+        replay = ReplaySettings.of(replay, cfg.batch_size, comm.get_world_size())
+        slots = cfg.batch_size // replay.concat_size
     batching = Batching(
         batch_size=cfg.batch_size,
         accumulation=cfg.gradient_accumulation_steps,
@@ -52,19 +58,17 @@ def train_loader_of(cfg: Any, dataset: Any, device: torch.device) -> Feed:
         rank=comm.get_rank(),
         world_size=comm.get_world_size(),
         collate=collate,
-        packing=_packing_of(cfg, dataset, collate),
+        packing=_packing_of(cfg, dataset, collate, slots),
         mix_prob=cfg.mix_prob,
         max_bad_samples=cfg.data.get("max_bad_samples", 0),
         workers=Workers(cfg.num_worker_per_gpu, cfg.prefetch_factor, device.type == "cuda"),
     )
-    if cfg.data.get("replay") is not None:
-        from pimm.datasets.replay.feed import build_replay
-
-        return build_replay(cfg.data.replay, dataset, batching)
+    if replay is not None:
+        return ReplayFeed(dataset, batching, replay)
     return (StreamLoader if is_stream(dataset) else TrainLoader)(dataset, batching)
 
 
-def _packing_of(cfg: Any, dataset: Any, collate: Any) -> Any:
+def _packing_of(cfg: Any, dataset: Any, collate: Any, packs_per_step: int) -> Any:
     if cfg.data.get("packing") is None:
         return None
     if cfg.mix_prob:
@@ -79,7 +83,7 @@ def _packing_of(cfg: Any, dataset: Any, collate: Any) -> Any:
             dataset,
             collate,
             cfg.seed,
-            packs_per_step=cfg.batch_size * cfg.gradient_accumulation_steps,
+            packs_per_step=packs_per_step,
             max_bad_samples=cfg.data.get("max_bad_samples", 0),
         )
 

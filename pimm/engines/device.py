@@ -1,28 +1,19 @@
 """Moves batches to the device, recursively and with their dtypes."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from copy import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from pimm.datasets.nested import map_leaves
+
+
+def _can_move(value: Any) -> bool:
+    return callable(getattr(value, "to", None))
+
 
 def _map(batch: Any, move: Callable[[Any], Any]) -> Any:
-    if isinstance(batch, torch.Tensor) or (not isinstance(batch, Mapping) and callable(getattr(batch, "to", None))):
-        return move(batch)
-    if isinstance(batch, Mapping):
-        moved: Any = copy(batch) if hasattr(batch, "__setitem__") else {}
-        for key, value in batch.items():
-            moved[key] = _map(value, move)
-        return moved
-    if isinstance(batch, list | tuple):
-        items = [_map(value, move) for value in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        fields = [field.name for field in dataclasses.fields(batch) if field.init]
-        return dataclasses.replace(batch, **{name: _map(getattr(batch, name), move) for name in fields})
-    return batch
+    return map_leaves(batch, lambda leaf: move(leaf) if _can_move(leaf) else leaf, _can_move)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

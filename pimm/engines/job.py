@@ -38,6 +38,7 @@ logger = logging.getLogger("pimm")
 _MEETING_SECONDS = 0.5
 _MOST_STEPS_APART = 100
 _RECORD_SECONDS = 10
+_SLOWDOWN_WORTH_A_WORD = 1.6
 
 
 class Job:
@@ -56,6 +57,7 @@ class Job:
         self._met = (perf_counter(), 0)
         self._next_meeting = 0
         self._recorded_at = -math.inf
+        self._has_advised = False
 
     # Before the folder exists.
 
@@ -231,8 +233,6 @@ class Job:
 
     def after_epoch(self) -> None:
         trainer = self.trainer
-        trainer.counters.add(trainer.feed.events)
-        trainer.feed.events.clear()
         number, _ = self._meet()
         trainer.log(
             trainer.counters.tags() | ({SKIPPED_TAG: trainer.stepper.skipped} if trainer.stepper.skipped else {})
@@ -252,12 +252,18 @@ class Job:
         now, (then, since) = perf_counter(), self._met
         steps = max(trainer.global_step - since, 1)
         notes = [self.signals.number, self.checkpoints.clock_is_due(), (now - then) / steps]
+        notes.append(account.slowdown_by_data(trainer.watchdog.timings))
         if trainer.is_distributed:
             notes = comm.all_reduce(torch.tensor(notes, dtype=torch.float64), "max").tolist()
         self._met = (now, trainer.global_step)
         self._next_meeting = trainer.global_step + int(
             min(_MEETING_SECONDS / max(notes[2], 1e-9), 2 * steps, _MOST_STEPS_APART)
         )
+        if notes[3] >= _SLOWDOWN_WORTH_A_WORD and not self._has_advised and trainer.is_main:
+            self._has_advised = True
+            logger.warning(
+                f"{1 - 1 / notes[3]:.0%} of the time goes on waiting for data. {trainer.feed.remedy(notes[3])}"
+            )
         if trainer.is_main and now - self._recorded_at >= _RECORD_SECONDS:
             self._record("running")
         return int(notes[0]), bool(notes[1])
@@ -268,6 +274,8 @@ class Job:
         trainer.stepper.check()
         trainer.storage.settle()
         trainer.logs.flush()
+        trainer.counters.add(trainer.feed.events)
+        trainer.feed.events.clear()
         if comm.any_rank(bool(trainer.counters.pending)):
             trainer.counters.settle()
         if hasattr(self, "checkpoints"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pimm.datasets.builder import DATASETS, TRANSFORMS
+from pimm.datasets.replay.settings import replay_problems
 from pimm.engines.hooks.builder import HOOKS, constructor_cfg
 from pimm.engines.hooks.default import HookBase
 from pimm.models.builder import LOSSES, MODELS
@@ -31,6 +32,8 @@ def component_problems(cfg: Any) -> list[str]:
             is_overridden = any(key.startswith(f"data.{name}.") for key in cfg._cli_options)
             if isinstance(entry, Mapping) and (is_used or (is_overridden and name not in _STAGES and "type" in entry)):
                 problems += _walk(DATASETS, entry, f"data.{name}")
+        if isinstance(cfg.data.get("replay"), Mapping):
+            problems += replay_problems(cfg.data.replay)
         problems += OPTIMIZERS.problems(cfg.optimizer, "optimizer", ["params"])
         if cfg.scheduler is not None:
             arguments = {key: cfg.scheduler[key] for key in cfg.scheduler if key != "total_steps"}

@@ -153,6 +153,8 @@ class TrainerBase(TrainerServices):
         self.logs.open_row(self.global_step + 1)
         if step.events:
             self.counters.add(step.events)
+        if step.figures:
+            self.logs.row.update(step.figures)
         info = self.comm_info
         info["iter"], info["input_dict"], info["micro_batches"] = self.steps_in_round, batches[0], batches
         self._first_batch = batches[0]

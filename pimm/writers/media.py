@@ -21,7 +21,8 @@ def to_pixels(value: Any, layout: str) -> np.ndarray:
 
     The N pictures are laid out in a grid, eight to a row.
     """
-    array, layout = to_array(value), layout.upper()
+    array: Any = to_array(value)
+    layout = layout.upper()
     if array.ndim != len(layout) or not set("HW") <= set(layout) <= set("NTHWC"):
         raise ValueError(f"An array of shape {array.shape} does not fit dataformats={layout!r}.")
     missing = "".join(axis for axis in "NTHWC" if axis not in layout)

@@ -173,7 +173,7 @@ def test_two_machines_stop_on_a_signal_to_one_rank():
 
 @pytest.mark.parametrize("words", [["--help"], ["train", "--confg-file", "x"]])
 def test_help_and_typos_need_no_torch(words):
-    code = f"import sys; from pimm.cli import main; main({words}); print(sorted({{'torch', 'mmengine'}} & set(sys.modules)))"
+    code = f"import sys, pimm.cli; pimm.cli.main({words}); print(list({{'torch', 'mmengine'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout.endswith(
         "[]\n"
     )

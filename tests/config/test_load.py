@@ -64,7 +64,7 @@ def test_inheritance_agrees_with_mmengine():
     child = write(
         "child.py",
         '_base_ = ["base/base.py", "base/more.py"]\nmodel = dict(width=4, head=dict(_delete_=True, type="Other"))\n'
-        "extra = dict(b=dict(d={{_base_.width}}))\nhooks = []\n_base_.optimizer.lr = 0.5\ncopy = _base_.data.train.loop",
+        "extra = dict(b=dict(d={{_base_.width}}))\nhooks = []\n_base_.optimizer.lr = 0.5\nn = _base_.data.train.loop",
     )
     assert plain(load_config(child)) == defaults() | mmengine.Config.fromfile(child).to_dict()
 

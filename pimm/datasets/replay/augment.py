@@ -1,0 +1,111 @@
+"""Functions that turn one batch into several. The results share the input's storage, and the input is not changed."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from pimm.datasets.nested import map_leaves
+from pimm.utils.registry import Registry
+
+REPLAY_AUGMENTS = Registry("replay augments")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name}={value!r} must be an integer of at least {least}.")
+
+
+@REPLAY_AUGMENTS.register_module()
+def duplicate_batches(data_batch: Any, n: int) -> list[Any]:
+    """`n` copies of the batch."""
+    check_count("n", n, 0)
+    return [map_leaves(data_batch, lambda leaf: leaf) for _ in range(n)]
+
+
+@REPLAY_AUGMENTS.register_module()
+def duplicate_batches_random(data_batch: Any, n: float, generator: torch.Generator | None = None) -> list[Any]:
+    """`n` copies on average: `n` rounded down or up at random."""
+    if not 0 <= n < math.inf:
+        raise ValueError(f"n={n!r} must be a number of at least 0.")
+    return duplicate_batches(data_batch, int(n) + (torch.rand((), generator=generator).item() < n % 1))
+
+
+@REPLAY_AUGMENTS.register_module()
+def generate_multiple_image_batches(
+    data_batch: Mapping[str, Any],
+    nh: int,
+    nw: int,
+    output_height: int,
+    output_width: int,
+    key: str = "images",
+    aligned_keys: Sequence[str] = (),
+    generator: torch.Generator | None = None,
+) -> list[dict[str, Any]]:
+    """`nh` x `nw` crops of a batch of images (B, C, H, W), each jittered inside its cell of the grid.
+
+    An axis whose count is 1 is centred. `aligned_keys`, such as masks, end in (H, W) too and are cropped alike.
+    """
+    axes = [("nh", nh, "output_height", output_height), ("nw", nw, "output_width", output_width)]
+    return _crops(data_batch, key, aligned_keys, axes, "(B, C, H, W)", generator)
+
+
+@REPLAY_AUGMENTS.register_module()
+def generate_multiple_video_batches(
+    data_batch: Mapping[str, Any],
+    nt: int,
+    nh: int,
+    nw: int,
+    output_length: int,
+    output_height: int,
+    output_width: int,
+    key: str = "video",
+    aligned_keys: Sequence[str] = (),
+    generator: torch.Generator | None = None,
+) -> list[dict[str, Any]]:
+    """`nt` x `nh` x `nw` crops of a batch of clips (B, C, T, H, W). `aligned_keys` end in (T, H, W)."""
+    axes = [
+        ("nt", nt, "output_length", output_length),
+        ("nh", nh, "output_height", output_height),
+        ("nw", nw, "output_width", output_width),
+    ]
+    return _crops(data_batch, key, aligned_keys, axes, "(B, C, T, H, W)", generator)
+
+
+def _crops(
+    batch: Mapping[str, Any],
+    key: str,
+    aligned_keys: Sequence[str],
+    axes: list[tuple[str, int, str, int]],
+    layout: str,
+    generator: torch.Generator | None,
+) -> list[dict[str, Any]]:
+    keys = [key, *([aligned_keys] if isinstance(aligned_keys, str) else aligned_keys)]
+    if missing := [name for name in keys if name not in batch]:
+        raise ValueError(f"The batch has no {missing[0]!r} to crop. Its keys: {', '.join(map(str, batch))}.")
+    shape = tuple(batch[key].shape)
+    if len(shape) != 2 + len(axes):
+        raise ValueError(f"{key!r} has shape {shape}, and must be {layout}.")
+    for name in keys:
+        if tuple(batch[name].shape[-len(axes) :]) != shape[2:]:
+            raise ValueError(
+                f"{name!r} has shape {tuple(batch[name].shape)}, and must end in {shape[2:]} like {key!r}."
+            )
+    for (count_name, count, size_name, size), full in zip(axes, shape[2:], strict=True):
+        check_count(count_name, count)
+        check_count(size_name, size)
+        if size > full:
+            raise ValueError(f"{size_name}={size} is larger than the {full} of {key!r}, whose shape is {shape}.")
+    cells = list(itertools.product(*(range(count) for _, count, _, _ in axes)))
+    crops = []
+    for cell, draws in zip(cells, torch.rand(len(cells), len(axes), generator=generator).tolist(), strict=True):
+        window = []
+        for index, draw, (_, count, _, size), full in zip(cell, draws, axes, shape[2:], strict=True):
+            room = full - size
+            start = room // 2 if count == 1 else min(int((index + draw) / count * (room + 1)), room)
+            window.append(slice(start, start + size))
+        crops.append({**batch, **{name: batch[name][(..., *window)] for name in keys}})
+    return crops

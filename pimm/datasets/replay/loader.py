@@ -1,0 +1,146 @@
+"""Replay around any iterable, with or without the trainer."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from pimm.datasets.replay.augment import check_count, duplicate_batches
+from pimm.datasets.replay.cache import DEFAULT_MAX_BYTES, check_sizes
+from pimm.datasets.replay.concatenate import join
+from pimm.datasets.replay.copies import Copier
+from pimm.datasets.replay.one_pass import ReplayPass
+from pimm.datasets.replay.storage import private_copy
+from pimm.utils.watchdog import OperationWatchdog
+
+
+class CachedReplayDataLoader:
+    """Fetches batches in the background, turns each into several, and serves those in a random order, each once.
+
+    The order depends on `seed` (by default torch's), the rank and the pass. `copies` states how many batches the
+    function returns, so that `len` is known. `watchdog` holds arguments of the `OperationWatchdog` that reports stalls.
+    """
+
+    def __init__(
+        self,
+        data_loader: Iterable[Any],
+        cache_size: int,
+        cache_augmentation_fn: Callable[..., Sequence[Any]],
+        concat_size: int = 1,
+        name: str = "cached_replay_dataloader",
+        *,
+        seed: int | None = None,
+        max_bytes: float = DEFAULT_MAX_BYTES,
+        copies: int | None = None,
+        watchdog: dict[str, Any] | None = None,
+    ) -> None:
+        check_sizes(cache_size, concat_size, max_bytes)
+        self.data_loader = data_loader
+        self.cache_size = cache_size
+        self.cache_augmentation_fn = cache_augmentation_fn
+        self.concat_size = concat_size
+        self.name = name
+        self.seed = torch.initial_seed() if seed is None else seed
+        self.max_bytes = max_bytes
+        self.copier = Copier(cache_augmentation_fn, copies)
+        self.watchdog = OperationWatchdog(**{"name": name} | (watchdog or {}))
+        self.epoch = 0
+        self._pass: ReplayPass | None = None
+        self._restored: dict[str, Any] | None = None
+
+    @property
+    def dataset(self) -> Any:
+        return getattr(self.data_loader, "dataset", None)
+
+    def __len__(self) -> int:
+        total = self.copier.total(len(self.data_loader))  # type: ignore[arg-type]
+        if total is None:
+            raise TypeError(f"{self.name}: the number of batches that the function returns is not known. Pass copies.")
+        return -(-total // self.concat_size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """A new pass or, after `load_state_dict`, the rest of the saved one. The last batch may join fewer entries."""
+        if self._pass is not None:
+            self.set_epoch(self.epoch + 1)
+        own = self._pass = ReplayPass(self)
+        try:
+            own.start(self._restored)
+            self._restored = None
+            while self._pass is own and (batches := own.draw(self.concat_size)):
+                yield join(batches) if self.concat_size > 1 else private_copy(batches[0])
+            if self._pass is own:
+                self._pass, self.epoch = None, self.epoch + 1
+        finally:
+            own.stop()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of number `epoch`."""
+        self.close()
+        self.epoch, self._restored = epoch, self._restored if epoch == self.epoch else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Positions only, and the source's own states if it has `state_dict`."""
+        cache = self._restored or (self._pass and self._pass.cache.state_dict())
+        return {"format_version": 1, "seed": self.seed, "epoch": self.epoch, "cache": cache}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > 1:
+            raise ValueError(f"{self.name}: this state has format_version {state['format_version']}. Upgrade pimm.")
+        self.close()
+        self.seed, self.epoch, self._restored = state["seed"], state["epoch"], state["cache"]
+
+    def close(self) -> None:
+        """End the pass under way, and raise an error of the background that has not been raised yet."""
+        own, self._pass = self._pass, None
+        if own is not None:
+            self._restored = None
+            own.stop()
+            own.check()
+
+    def __enter__(self) -> "CachedReplayDataLoader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def get_cached_replay_dataloader(
+    use_cache: bool = False,
+    cache_size: int = 32,
+    concat_size: int = 1,
+    cache_augment_fn: Callable[..., Sequence[Any]] | None = None,
+    cache_replay_name: str = "cached_replay_dataloader",
+    webdataset: bool = True,
+    **loader_kwargs: Any,
+) -> Any:
+    """torch's `DataLoader(**loader_kwargs)` or, with `use_cache`, replay around one.
+
+    `batch_size` is then the size after joining, and `num_workers` is 1 unless given, which keeps the dataset's random
+    draws apart from the model's. `webdataset` has no effect: shards and other datasets load alike.
+    """
+    if getattr(loader_kwargs.get("dataset"), "collate_fn", None) is not None:
+        loader_kwargs.setdefault("collate_fn", loader_kwargs["dataset"].collate_fn)
+    if not use_cache:
+        return DataLoader(**loader_kwargs)
+    check_count("concat_size", concat_size)
+    size = loader_kwargs.get("batch_size", 1)
+    if concat_size > 1:
+        if size is None or size % concat_size:
+            raise ValueError(
+                f"batch_size={size} is the size after joining, so concat_size={concat_size} must divide it."
+            )
+        loader_kwargs["batch_size"] = size // concat_size
+    generator = loader_kwargs.get("generator")
+    return CachedReplayDataLoader(
+        DataLoader(**{"num_workers": 1} | loader_kwargs),
+        cache_size,
+        cache_augment_fn or partial(duplicate_batches, n=1),
+        concat_size,
+        cache_replay_name,
+        seed=None if generator is None else generator.initial_seed(),
+    )
