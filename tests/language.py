@@ -110,3 +110,38 @@ def gradients(model, batch):
     loss = model(batch)["loss"]
     loss.backward()
     return loss.detach(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+LENGTHS = [3, 17, 9, 24, 5, 12, 7, 20, 4, 15, 6, 11, 2, 8]
+SMALL_MODEL = dict(
+    type="SmallVisionLanguageModel", vocab_size=259, width=8, depth=1, heads=2, tile_size=4, patch_size=2
+)
+TWO_STREAM_MODEL = dict(type="SmallTwoStreamModel", vocab_size=50, channels=3, width=8, depth=1, heads=2)
+TIMED_TAGS = ("per_second", "utilisation")
+
+
+class Clips:
+    """Two-stream samples, each `und` tokens of text, then `vision` rows of vision, one of action and two of sound."""
+
+    def __init__(self, sizes=((3, 20), (5, 130), (2, 9), (4, 260), (6, 31), (1, 60)), is_image=False):
+        self.sizes, self.is_image = sizes, is_image
+
+    def __len__(self):
+        return len(self.sizes)
+
+    def __getitem__(self, index):
+        und, vision = self.sizes[index]
+        gen = torch.randn(vision + 3, 3, generator=torch.Generator().manual_seed(index))
+        parts = dict(zip(("vision", "action", "sound"), gen.split([vision, 1, 2]), strict=True))
+        return dict(und_tokens=torch.arange(und) + index, is_image=self.is_image, **parts)
+
+
+def packed_run(**data):
+    """Changes to `tests.support.config`: five packs of `LENGTHS`, two a step. `data` replaces keys of `data`."""
+    data = dict(train=dict(type=Tokens, lengths=LENGTHS), packing=dict(capacity=32)) | data
+    return dict(model=SMALL_MODEL, batch_size=2, data=data)
+
+
+def two_stream_run(**clips):
+    data = dict(train=dict(type=Clips, **clips), collate="TwoStreamCollator", packing=dict(capacity=280))
+    return dict(model=TWO_STREAM_MODEL, batch_size=1, data=data)

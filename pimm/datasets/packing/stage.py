@@ -48,8 +48,8 @@ class PackingStage:
             self._order = order = PackedOrder(source, rooms, self.settings.capacity, seed)
             logger.info(
                 f"Packing: {order.samples} samples a pass in {len(order)} packs of {self.settings.capacity}, "
-                f"{order.fill:.1%} full. batch_size counts packs: a step holds about "
-                f"{order.samples / len(order) * min(self.packs_per_step, len(order)):.1f} samples."
+                f"{order.fill:.1%} full. batch_size counts packs, so a step holds "
+                f"{order.samples / math.ceil(len(order) / self.packs_per_step):.1f} samples on average."
             )
         return self._order
 
@@ -82,7 +82,7 @@ class PackingStage:
         return self.format.fit(sample, sample_name(self.dataset, index), room)
 
     def stream(self, source: Stream) -> PackedStream:
-        return PackedStream(source, self.format, self.seed, self.max_bad_samples)
+        return PackedStream(source, self.format, self.seed, self.packs_per_step, self.max_bad_samples)
 
     def collate(self, packs: list[list[Any]], ids: list[list[Any]]) -> Any:
         return self.format.collate_packs(packs)

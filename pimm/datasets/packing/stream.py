@@ -5,6 +5,7 @@ samples of its emptiest pack. No sample waits for more than one window, so the s
 start of the previous window, and a resume reads at most two windows again.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
@@ -20,6 +21,8 @@ from pimm.utils import comm
 from pimm.utils.errors import CheckpointError
 from pimm.utils.seeding import derive_seed
 
+logger = logging.getLogger("pimm")
+
 _FORMAT_VERSION = 1
 
 
@@ -34,8 +37,11 @@ class _Item(NamedTuple):
 class PackedStream:
     """A `Stream` of (ids, samples), one pair for each pack of `source`."""
 
-    def __init__(self, source: Stream, format: SampleFormat, seed: int, max_bad_samples: float = 0) -> None:
-        self.source, self.format, self.max_bad_samples = source, format, max_bad_samples
+    def __init__(
+        self, source: Stream, format: SampleFormat, seed: int, packs_per_step: int = 1, max_bad_samples: float = 0
+    ) -> None:
+        self.source, self.format = source, format
+        self.packs_per_step, self.max_bad_samples = packs_per_step, max_bad_samples
         self.seed = derive_seed(seed, "stream packs", comm.get_rank())
         self._state: dict[str, Any] | None = None  # None between passes.
         self._restored: dict[str, Any] | None = None
@@ -63,6 +69,8 @@ class PackedStream:
                 items, has_ended = self._read(samples, window)
             places = [item.place for item in carried]
             packs, carried = self._pack(carried + items, epoch, window, has_ended)
+            if packs and epoch == window == done == 0 and comm.is_main_process():
+                self._describe(packs)
             for number, pack in enumerate(packs[done:], done + 1):
                 self._state = dict(version=_FORMAT_VERSION, source=before, window=window, carried=places, done=number)
                 yield [item.name for item in pack], [item.sample for item in pack]
@@ -70,6 +78,14 @@ class PackedStream:
                 self._state = None
                 return
             window, done, before, start = window + 1, 0, start, self.source.state_dict()
+
+    def _describe(self, packs: list[list[_Item]]) -> None:
+        capacity, lengths = self.format.settings.capacity, [item.length for pack in packs for item in pack]
+        fill, samples = sum(lengths) / len(packs) / capacity, len(lengths) / len(packs) * self.packs_per_step
+        logger.info(
+            f"Packing: the stream's first {len(packs)} packs of {capacity} are {fill:.1%} full. "
+            f"batch_size counts packs, so a step holds about {samples:.1f} samples."
+        )
 
     def _read(self, samples: Iterator[tuple[Any, Any]], window: int) -> tuple[list[_Item], bool]:
         """The next window's samples that fit, and whether the stream ended within it."""

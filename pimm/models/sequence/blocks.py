@@ -11,9 +11,8 @@ from pimm.utils.errors import ConfigError
 def make_shape(width: int, depth: int, heads: int, kv_heads: int | None, mlp_width: int | None) -> TransformerShape:
     kv_heads = heads if kv_heads is None else kv_heads
     mlp_width = 3 * width if mlp_width is None else mlp_width
-    for name, value in dict(width=width, depth=depth, heads=heads, kv_heads=kv_heads, mlp_width=mlp_width).items():
-        if value < 1:
-            raise ConfigError(f"{name}={value} must be at least 1.")
+    if min(depth, heads, kv_heads) < 1:
+        raise ConfigError(f"depth={depth}, heads={heads} and kv_heads={kv_heads} must each be at least 1.")
     if width % (2 * heads) or heads % kv_heads:
         raise ConfigError(f"width={width} must be a multiple of twice heads={heads}, and that of kv_heads={kv_heads}.")
     return TransformerShape(depth, width, heads, kv_heads, width // heads, mlp_width)

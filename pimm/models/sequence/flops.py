@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from pimm.utils.errors import ConfigError
+
 # Dense TFLOP/s in bf16 and fp16. The first entry whose words are all in the device's name counts.
 _PEAKS = (("H100 PCIe", 756), ("H100 NVL", 835), ("H200 NVL", 835), ("H100", 989), ("H200", 989), ("A100", 312))
 
@@ -20,6 +22,11 @@ class TransformerShape:
     head_size: int
     mlp_width: int
     gated_mlp: bool = True
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name != "gated_mlp" and value < 1:
+                raise ConfigError(f"{name}={value} must be at least 1.")
 
     def forward_flops(self, und_lengths: Sequence[int], gen_lengths: Sequence[int] = ()) -> int:
         """Of the layers alone, on the real tokens of these samples. By convention the causal part is not halved.
