@@ -1,0 +1,33 @@
+"""`pimm report`: write one HTML page that shows and compares runs."""
+
+import argparse
+from pathlib import Path
+
+from pimm.utils.cache import write_atomically
+from pimm.utils.errors import ConfigError
+from pimm.utils.logger import printable, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs")
+    parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pimm.writers.report import read_runs, render_page
+
+    output = Path(args.output).expanduser()
+    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
+        raise ConfigError(f"--output {args.output!r} must name a file that ends in .html.")
+    runs = read_runs(args.runs)
+    page = render_page(runs).encode()
+    try:
+        write_atomically(output, page)
+    except OSError as error:
+        raise ConfigError(f"{output} cannot be written: {error.strerror}. Name another file with --output.") from None
+    for own in runs:
+        show(printable(f"{own.name}: {own.status}, {own.step} steps, {len(own.curves)} tags"))
+        for note in own.notes:
+            show(printable(f"{own.name}: {note}"), is_warning=True)
+    show(printable(f"Wrote {output} ({len(page) / 1e6:.2f} MB). Open it in a browser."))
+    return 0

@@ -1,0 +1,49 @@
+"""Builds HTML in which every string is text, unless it was itself built here."""
+
+import html
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from pimm.utils.logger import printable
+
+_VOID = ("meta", "img", "input")
+_COLOURS = 8
+
+
+class Markup(str):
+    """HTML that is already safe."""
+
+
+def element(name: str, /, *children: Any, **attributes: Any) -> Markup:
+    """Children may be nested in lists, and None is left out. `class_` and `data_x` become `class` and `data-x`."""
+    written = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{_render(value)}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Markup(f"<{name}{written}>" + ("" if name in _VOID else f"{_render(children)}</{name}>"))
+
+
+def _render(value: Any) -> str:
+    if isinstance(value, Markup):
+        return value
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return "".join(map(_render, value))
+    return "" if value is None else html.escape(printable(str(value)))
+
+
+def colour_of(index: int) -> str:
+    """The classes that give run number `index` its colour and, once the colours are used up, its dashes."""
+    return f"c{index % _COLOURS} d{index // _COLOURS % 3}"
+
+
+def swatch(index: int) -> Markup:
+    return element("i", class_=f"swatch {colour_of(index)}")
+
+
+def figure_text(value: float) -> str:
+    """Four significant digits, and whole numbers in full."""
+    if not math.isfinite(value):
+        return "not finite"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -1,0 +1,121 @@
+"""What a report needs from a run's folder. It only reads, and runs none of the folder's code."""
+
+import errno
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pimm.utils.errors import ConfigError, suggest
+from pimm.writers import jsonl
+from pimm.writers.report.curves import Curve, read_metrics
+
+RECORD, RECORD_VERSION = "run.json", 1
+_GRID = re.compile(r"step_(\d+)_(.+)")
+
+
+@dataclass
+class Run:
+    """`grids` has each series of pictures as (step, file). `notes` say what the reader should know about the files."""
+
+    folder: Path
+    name: str
+    record: dict[str, Any] = field(default_factory=dict)
+    status: str = "unknown"
+    curves: dict[str, Curve] = field(default_factory=dict)
+    grids: dict[str, list[tuple[int | None, Path]]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def entry(self, *keys: str, kind: Any = dict) -> Any:
+        """What `run.json` holds under these nested keys, or None unless it is of this `kind`."""
+        value: Any = self.record
+        for key in keys:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return value if isinstance(value, kind) else None
+
+    @property
+    def step(self) -> int:
+        """`run.json` is written only now and then, so the log may know better."""
+        return max([self.entry("step", kind=int) or 0, *(curve.last.step for curve in self.curves.values())])
+
+
+def read_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
+    """Each path is a run's folder, or a folder that holds runs."""
+    found = [folder for path in paths for folder in _find(Path(os.path.abspath(os.path.expanduser(path))))]
+    folders = list({folder.resolve(): folder for folder in found}.values())
+    return [_read(Run(folder, name)) for folder, name in zip(folders, _short_names(folders), strict=True)]
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / RECORD).is_file() or (folder / jsonl.FILE).is_file()
+
+
+def _find(path: Path) -> list[Path]:
+    if path.is_file() and _is_run(path.parent) and path.name in (RECORD, jsonl.FILE):
+        return [path.parent]
+    if not path.exists():
+        nearby = os.listdir(path.parent) if path.parent.is_dir() else []
+        raise ConfigError(f"There is no folder {path}.{suggest(path.name, nearby)}")
+    for pattern in ("", "*", "*/*"):
+        if runs := sorted(filter(_is_run, path.glob(pattern) if pattern else [path])):
+            return runs
+    raise ConfigError(f"{path} holds no run: there is no {RECORD} or {jsonl.FILE}. Give a run's save_path.")
+
+
+def _short_names(folders: list[Path]) -> list[str]:
+    """The fewest last parts of the paths that tell the folders apart."""
+    parts = 1
+    while len({folder.parts[-parts:] for folder in folders}) < len(folders):
+        parts += 1
+    return [str(Path(*folder.parts[-parts:])) for folder in folders]
+
+
+def _read(run: Run) -> Run:
+    _read_record(run)
+    try:
+        metrics = read_metrics(run.folder / jsonl.FILE)
+    except OSError as error:
+        run.notes.append(f"{jsonl.FILE} cannot be read: {error.strerror}.")
+    else:
+        run.curves = metrics.curves
+        if metrics.unreadable:
+            run.notes.append(
+                f"{jsonl.FILE} has {metrics.unreadable} unreadable line{'s' * (metrics.unreadable > 1)}, left out. "
+                f"The first is line {metrics.first_unreadable}."
+            )
+        if metrics.is_torn and run.status != "running":
+            run.notes.append(f"The last line of {jsonl.FILE} is cut short, and left out.")
+    grids = defaultdict(list)
+    for file in sorted((run.folder / "samples").glob("[!.]*.[pP][nN][gG]")):
+        match = _GRID.fullmatch(file.stem)
+        grids[match[2] if match else file.stem].append((int(match[1]) if match else None, file))
+    run.grids = {series: sorted(files, key=lambda file: file[0] or 0) for series, files in grids.items()}
+    return run
+
+
+def _read_record(run: Run) -> None:
+    try:
+        record = json.loads((run.folder / RECORD).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        return run.notes.append(f"{RECORD} cannot be read: {getattr(error, 'strerror', error)}.")
+    run.record = record if isinstance(record, dict) else {}
+    if (version := run.entry("format_version", kind=int) or 0) > RECORD_VERSION:
+        raise ConfigError(f"{run.folder / RECORD} has format_version {version}, which needs a later pimm. Upgrade it.")
+    run.status = run.entry("status", kind=str) or run.status
+    if run.status == "running" and not _may_be_held(run.folder):
+        run.status = "killed"
+        run.notes.append("The run never recorded its end, and no job holds this folder: it was killed, or is a copy.")
+
+
+def _may_be_held(folder: Path) -> bool:
+    """Whether a job has the folder's lock, or the file system cannot tell. The lock is tested, never taken."""
+    try:
+        with open(folder / ".lock", "rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno != errno.ENOENT
+    return False
