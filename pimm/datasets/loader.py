@@ -153,9 +153,7 @@ class TrainLoader(Feed):
         samples, fetcher = len(self.dataset), self.fetcher
         text = f"{samples} samples, {fetcher.steps_per_pass} steps a pass"
         if self.batching.packing:
-            return (
-                f"{text}; a step holds {fetcher.size} packs, {samples / fetcher.steps_per_pass:.1f} samples on average"
-            )
+            return f"{text} of {fetcher.size} packs"
         left_out = len(fetcher.order) - fetcher.steps_per_pass * fetcher.size
         text += f" of {min(fetcher.size, len(fetcher.order))} samples"
         return text + (f"; each pass leaves out {left_out}, which fill no whole step" if left_out > 0 else "")
