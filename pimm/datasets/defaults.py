@@ -101,7 +101,9 @@ class DefaultDataset(Dataset):
         """One cloud as it is stored, with `name` and `split`. Missing labels become `ignore_index`."""
         sample: Sample = read_cloud(self.data_list[idx % len(self.data_list)], self.VALID_ASSETS)
         if "segment" not in sample and not self.test_mode:
-            tally.count("unlabelled_clouds")
+            tally.count(
+                "unlabelled_clouds", note=f"{self.sample_id(idx)} has no segment.npy, so no point of it counts."
+            )
         for key, missing in (("segment", self.ignore_index), ("instance", -1)):
             if key not in sample:
                 sample[key] = np.full(len(sample["coord"]), missing, dtype=np.int32)
@@ -121,7 +123,7 @@ class DefaultDataset(Dataset):
     def prepare_test_data(self, idx: int) -> Sample:
         stored = self.get_data(idx)
         sample = self._transformed(stored, idx)
-        if lost := len(stored["coord"]) - len(sample.get("inverse", sample["coord"])):
+        if lost := len(stored["coord"]) - len(sample["inverse" if "inverse" in sample else "coord"]):
             advice = "A GridSample there needs return_inverse=True."
             tally.count("untested_points", lost, f"transform drops {lost} points of {self.sample_id(idx)}. {advice}")
         if "inverse" in sample and "origin_segment" not in sample:

@@ -31,7 +31,9 @@ def model_dtype(model: nn.Module) -> torch.dtype:
 def cast_floats(data: Any, dtype: torch.dtype) -> Any:
     """`data` with its floating tensors in `dtype`. Integer, uint8 and bool tensors stay as they are."""
     if isinstance(data, torch.Tensor):
-        return data.to(dtype) if data.is_floating_point() else data
+        return data.to(dtype) if data.dtype is not dtype and data.is_floating_point() else data
+    if type(data) is dict:
+        return {key: cast_floats(value, dtype) for key, value in data.items()}
     if isinstance(data, Mapping):
         return _with_changes(data, {key: data[key] for key in data}, dtype)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):

@@ -106,7 +106,8 @@ class ValLossComputation(EveryNDrawSample):
 
     def _totals(self, model: Any, sigmas: list[float]) -> Tensor:
         """This rank's samples, their count of items, and the summed loss or the summed error at each level."""
-        dtype, samples, scores = model_dtype(model), 0, []
+        dtype, samples = model_dtype(model), 0
+        scores: list[Any] = []
         for batch in self.loader.batches():
             seed_all(seed_at(_MODEL_SEED, batch.ids[0] if batch.samples else 0))
             data = with_captions(model, cast_floats(self.trainer.to_device(batch.data), dtype))

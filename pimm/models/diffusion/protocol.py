@@ -41,7 +41,7 @@ def validation_sigmas(model: Any, count: int) -> list[float]:
 
 def with_captions(model: Any, batch: Any) -> Any:
     """`batch` with its `prompt` also under the key from which the model reads captions."""
+    if not isinstance(batch, Mapping) or "prompt" not in batch:
+        return batch
     key = getattr(model, "input_caption_key", "ai_caption")
-    if isinstance(batch, Mapping) and "prompt" in batch and key not in batch:
-        return {**batch, key: batch["prompt"]}
-    return batch
+    return batch if key in batch else {**batch, key: batch["prompt"]}

@@ -173,6 +173,7 @@ def test_it_works_under_compile(tmp_path):
 
 def sharded(folder):
     changes = dict(parallel=dict(strategy="fsdp2"), model=dict(type=Net, norm=True))
+    assert_same(*average_and_expected(folder / "compiled", {}, compile=dict(backend="eager"), **changes), 1e-6)
     actual, expected = average_and_expected(folder / "straight", dict(decay=0.7), **changes)
     assert_same(actual, expected, 1e-6)
     changes["hooks"] = hooks(dict(type="ModelEMA", decay=0.7))

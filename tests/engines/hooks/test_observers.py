@@ -4,8 +4,8 @@ import pytest
 
 from pimm.checkpoint.weights import read_weights
 from tests.clouds import segmentation, write_clouds
-from tests.denoising import denoising
-from tests.support import assert_resumes_everywhere, assert_same, hooks, run_ranks, train
+from tests.denoising import Call, denoising
+from tests.support import assert_resumes_everywhere, assert_same, hooks, rows, run_ranks, train
 
 GENERAL = [
     dict(type="ModelHook"),
@@ -54,6 +54,20 @@ def test_with_a_denoiser(tmp_path):
 
 def test_with_point_clouds(tmp_path):
     check_clouds(tmp_path, write_clouds(tmp_path / "data"))
+
+
+def rehearse_all(trainer):
+    for hook in trainer.hooks:
+        hook.rehearse()
+
+
+def test_rehearsal_does_the_work_that_is_due_later(tmp_path):
+    late = [dict(type="SemSegEvaluator", every_n_steps=99), dict(type="ValLossComputation", every_n=99)]
+    late += [dict(type=name, log_frequency=99) for name in ("GradientNormLogger", "ResourceUtilizationLogger")]
+    own = hooks(*late, dict(type="PreciseEvaluator"), Call(rehearse_all))
+    train(tmp_path / "run", **segmentation(write_clouds(tmp_path / "data"), hooks=own, max_iter=2))
+    first = rows(tmp_path / "run")[0]
+    assert first.keys() >= {"val/mIoU", "val_loss/reg", "grad_norm/total", "resources/cpu_percent", "test/mIoU"}
 
 
 def check_both(folder, root, strategy):

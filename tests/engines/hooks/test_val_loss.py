@@ -8,6 +8,7 @@ from pimm.checkpoint.weights import read_weights
 from pimm.engines.train import build_trainer
 from pimm.models import build_model
 from pimm.models.diffusion.scoring import fixed_noise
+from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from tests.denoising import Call, Pictures, denoising
 from tests.support import Net, Points, assert_same, config, hooks, rows, run_ranks, scalars, train, weights
@@ -74,6 +75,23 @@ def test_the_figure_is_exact_on_two_ranks_with_uneven_and_empty_shares(tmp_path,
     denoiser, other = run_ranks(2, both_models, tmp_path, strategy)[0]
     assert_exact(*denoiser, True)
     assert_exact(*other, False)
+
+
+class PictureStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Pictures(seed=1)[index] for index in range(comm.get_rank(), 5, comm.get_world_size()))
+
+
+def on_a_stream(folder):
+    changes = denoising(hooks=hooks(validation(batch_size=2)), parallel=dict(strategy="fsdp2"))
+    changes["data"]["val"] = dict(type=PictureStream)
+    return weights(train(folder, **changes)), rows(folder)[-1]
+
+
+def test_a_stream_that_ends_unevenly_is_scored_exactly(tmp_path):
+    state, row = run_ranks(2, on_a_stream, tmp_path / "run")[0]
+    assert row["val_samples/reg"] == 5
+    assert row["val_loss/reg"] == pytest.approx(sum(direct_x0_errors(state, 5)) / 4, abs=1e-6)
 
 
 def test_the_figure_repeats_and_ignores_the_workers_and_the_seed(tmp_path):
