@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="pimm", description="Train PyTorch models from a Python config.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=pimm.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in (module.name for module in pkgutil.iter_modules(__path__)):
-        module = import_module(f"{__name__}.{name}")
+    for found in pkgutil.iter_modules(__path__):
+        module, name = import_module(f"{__name__}.{found.name}"), found.name.removesuffix("_")
         summary = (module.__doc__ or "").partition("\n")[0].removeprefix(f"`pimm {name}`: ")
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=module.run)

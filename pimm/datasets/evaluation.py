@@ -28,6 +28,9 @@ class EvalLoader:
     A sample's seed depends on its index alone, so every pass sees the same data.
     """
 
+    #: Set by `pimm check`, to cut every evaluation short.
+    most_batches: int | None = None
+
     def __init__(
         self,
         dataset: Any,
@@ -51,12 +54,13 @@ class EvalLoader:
 
     def __len__(self) -> int:
         """The number of batches, the same on every rank."""
-        return -(-self._size() // (self.batch_size * comm.get_world_size()))
+        count = -(-self._size() // (self.batch_size * comm.get_world_size()))
+        return min(count, self.most_batches or count)
 
     def batches(self) -> Iterator[MicroBatch]:
         """This rank's batches. A rank whose share has run out gets fillers, with `samples == 0`."""
         if is_stream(self.dataset):
-            yield from self._stream_batches()
+            yield from itertools.islice(self._stream_batches(), self.most_batches)
             return
         if self._samples.dataset is not self.dataset:
             self._samples = SampleLoader(self.dataset)

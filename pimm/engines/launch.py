@@ -41,14 +41,22 @@ def launch(
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         if ranks not in (1, int(os.environ["WORLD_SIZE"])):
             raise ConfigError(f"The launcher started {os.environ['WORLD_SIZE']} ranks, and the flags ask for {ranks}.")
-        main_func(*cfg)
-        from pimm.utils import comm  # Not at the top, since it imports torch.
-
-        comm.leave()
+        _run_as_rank(main_func, cfg)
     elif ranks == 1:
         main_func(*cfg)
     elif status := _run_ranks(num_gpus_per_machine, num_machines, machine_rank, _endpoint(dist_url, num_machines)):
         raise SystemExit(status)
+
+
+def _run_as_rank(main_func: Callable[..., Any], cfg: Sequence[Any]) -> None:
+    from pimm.utils import comm  # Not at the top, since it imports torch.
+
+    try:
+        main_func(*cfg)
+    except SystemExit:  # The ranks have agreed to stop.
+        comm.leave()
+        raise
+    comm.leave()
 
 
 def _endpoint(url: str, machines: int) -> str:

@@ -25,20 +25,25 @@ _NESTED = {"transform": TRANSFORMS, "datasets": DATASETS, "backbone": MODELS, "c
 def component_problems(cfg: Any) -> list[str]:
     """Unknown types and arguments, found without building anything."""
     problems: list[str] = []
-    if cfg.train.get("type") in ("DefaultTrainer", "Trainer"):  # Another trainer may read these in its own way.
-        problems += _walk(MODELS, cfg.model, "model")
-        for name, entry in cfg.data.items():
+    # An entry that is missing, or is no dict, is `config_problems`' to report.
+    train, data, model, optimizer, scheduler = (
+        value if isinstance(value := cfg.get(key), Mapping) else None
+        for key in ("train", "data", "model", "optimizer", "scheduler")
+    )
+    if (train or {}).get("type") in ("DefaultTrainer", "Trainer"):  # Another trainer may read these in its own way.
+        problems += [] if model is None else _walk(MODELS, model, "model")
+        for name, entry in (data or {}).items():
             is_used = name == "train" or (name == "val" and cfg.evaluate)
             is_overridden = any(key.startswith(f"data.{name}.") for key in cfg._cli_options)
             if isinstance(entry, Mapping) and (is_used or (is_overridden and name not in _STAGES and "type" in entry)):
                 problems += _walk(DATASETS, entry, f"data.{name}")
-        if isinstance(cfg.data.get("replay"), Mapping):
-            problems += replay_problems(cfg.data.replay)
-        problems += OPTIMIZERS.problems(cfg.optimizer, "optimizer", ["params"])
-        if cfg.scheduler is not None:
-            arguments = {key: cfg.scheduler[key] for key in cfg.scheduler if key != "total_steps"}
+            if isinstance(entry, Mapping) and name == "replay":
+                problems += replay_problems(entry)
+        problems += [] if optimizer is None else OPTIMIZERS.problems(optimizer, "optimizer", ["params"])
+        if scheduler is not None:
+            arguments = {key: scheduler[key] for key in scheduler if key != "total_steps"}
             problems += SCHEDULERS.problems(arguments, "scheduler", ["optimizer", "total_steps"])
-    for index, entry in enumerate(cfg.hooks):
+    for index, entry in enumerate(cfg.hooks if isinstance(cfg.hooks, list | tuple) else ()):
         if not isinstance(entry, HookBase):
             problems += HOOKS.problems(constructor_cfg(entry), f"hooks[{index}]")
     return problems

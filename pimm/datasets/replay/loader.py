@@ -45,7 +45,7 @@ class CachedReplayDataLoader:
         self.seed = torch.initial_seed() if seed is None else seed
         self.max_bytes = max_bytes
         self.copier = Copier(cache_augmentation_fn, copies)
-        self.watchdog = OperationWatchdog(**{"name": name} | (watchdog or {}))
+        self.watchdog = OperationWatchdog(**(watchdog or {}), name=name)
         self.epoch = 0
         self._pass: ReplayPass | None = None
         self._restored: dict[str, Any] | None = None
@@ -136,8 +136,9 @@ def get_cached_replay_dataloader(
             )
         loader_kwargs["batch_size"] = size // concat_size
     generator = loader_kwargs.get("generator")
+    loader_kwargs.setdefault("num_workers", 1)
     return CachedReplayDataLoader(
-        DataLoader(**{"num_workers": 1} | loader_kwargs),
+        DataLoader(**loader_kwargs),
         cache_size,
         cache_augment_fn or partial(duplicate_batches, n=1),
         concat_size,

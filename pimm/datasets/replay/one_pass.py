@@ -105,7 +105,7 @@ class ReplayPass:
         return RuntimeError(f"{self.name}: {stage} failed: {type(error).__name__}: {error}")
 
     def _fetch(self) -> Fetched | None:
-        item = self._first.pop() if self._first else self._background and self._background.take()
+        item = self._first.pop() if self._first else self._background.take() if self._background else None
         self.check()
         if item is None:
             return None

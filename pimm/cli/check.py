@@ -1,0 +1,51 @@
+"""`pimm check`: find in seconds what would fail after hours."""
+
+import argparse
+import os
+from typing import Any
+
+from pimm.config.arguments import add_config_arguments
+from pimm.utils.logger import printable, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--num-gpus", type=int, default=1, metavar="N", help="ranks, on the CPU without CUDA")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pimm.engines.launch import launch
+
+    mode = os.environ.get("WANDB_MODE")
+    os.environ["WANDB_MODE"] = "disabled"  # For hooks that start W&B themselves.
+    try:
+        launch(_check, args.num_gpus, cfg=(args.config_file, args.options or {}))
+    finally:
+        os.environ.pop("WANDB_MODE")
+        os.environ.update({} if mode is None else {"WANDB_MODE": mode})
+    return 0
+
+
+def _check(config_file: str, options: Any) -> None:
+    from pimm.engines.hooks.default import PHASES
+    from pimm.engines.trial.verdict import try_config
+    from pimm.utils import comm
+
+    trial, problems = try_config(config_file, options)
+    lines = [
+        f"Model: {trial.size:,} parameters",
+        f"Data: {trial.data}",
+        f"Length: {trial.total_steps or '?'} steps",
+        "",
+    ]
+    lines += [f"{phase:<16}{', '.join(trial.phases[phase]) or '-'}" for phase in PHASES]
+    verdict = (
+        f"No problem found in {trial.steps} steps, a short validation and a rehearsal of each hook. "
+        f"Nothing was lost in a resume from step {trial.saved_step}."
+    )
+    if comm.is_main_process():
+        show(printable("\n".join([*lines, ""])))
+        show(printable("\n\n".join(problems) or verdict), bool(problems))
+    comm.synchronize()
+    if problems:
+        raise SystemExit(1)
