@@ -1,0 +1,99 @@
+"""The docs' tables are true, their links lead somewhere, and their code and commands run.
+
+A Python block that starts with `# name.py` is written to that file, and any other is executed. `pimm` commands run in this
+process, shipped examples cut short. A block after `<!-- not run -->` is only parsed.
+"""
+
+import ast
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import pimm
+from pimm.cli import main
+from pimm.cli.list_ import entries
+from pimm.config.runtime import KEYS, NESTED_KEYS, REQUIRED
+from pimm.utils.arguments import is_builtin
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+
+
+def table(page, heading):
+    section = (ROOT / "docs" / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    return [line for line in section.splitlines() if line.startswith("| `")]
+
+
+def hook_rows():
+    ours = ((head, line) for head, line in entries("hooks") if is_builtin(pimm.HOOKS.get(head.partition("(")[0])))
+    return [f"| `{head}` | {line} |" for head, line in ours]
+
+
+def key_rows():
+    special = {"hooks": "see [hooks](hooks.md)", "num_worker": "the cores, up to 16"}
+    special |= dict.fromkeys((*REQUIRED, "data.train"), "")
+    keys = (KEYS | NESTED_KEYS).items()
+    return [f"| `{name}` | {special.get(name, f'`{key.default!r}`')} | {key.meaning} |" for name, key in keys]
+
+
+def test_the_table_of_hooks():
+    assert table("hooks.md", "Built-in hooks") == hook_rows()
+
+
+def test_the_table_of_keys():
+    assert table("configs.md", "Runtime keys") == key_rows()
+
+
+def test_links():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in slugs, f"{page.name}: {target}#{anchor}"
+    listed = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in listed] == []
+
+
+def run_command(words, only_parse):
+    if words[:1] == ["python"] and re.fullmatch(r"tools/\w+\.py", words[1]):
+        words = ["pimm", Path(words[1]).stem, *words[2:]]
+    if words[:1] == ["cd"] and not only_parse:
+        os.chdir(words[1])
+    elif words[:3] == ["python", "-m", "benchmarks"] or words[:1] == ["make"]:
+        assert words[0] == "python" or f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    elif words[:1] == ["pimm"] and only_parse:
+        assert main([*words[1:], "--help"]) == 0
+    elif words[:1] == ["pimm"]:
+        is_example = words[1] == "train" and not Path(words[words.index("--config-file") + 1]).exists()
+        assert main([*words[1:], *(["--options", "max_iter=2", "num_worker=0"] if is_example else [])]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_and_commands(page, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for name in (name for name in pimm.__all__ if name.isupper()):  # What a page registers ends with it.
+        registry = getattr(pimm, name)
+        monkeypatch.setattr(registry, "_module_dict", dict(registry.module_dict))
+    namespace, before = {"__name__": "docs"}, set(sys.modules)
+    try:
+        for skipped, language, text in BLOCK.findall(page.read_text()):
+            if language == "bash":
+                for line in text.replace("\\\n", " ").splitlines():
+                    run_command(shlex.split(line, comments=True), skipped)
+            elif language == "python" and skipped:
+                ast.parse(text)
+            elif language == "python" and (file := re.match(r"# (\S+\.py)\n", text)):
+                Path(file[1]).write_text(text)
+            elif language == "python":
+                exec(compile(text, str(page), "exec"), namespace)
+    finally:
+        for name in set(sys.modules) - before:
+            if (vars(sys.modules[name]).get("__file__") or "").startswith(os.getcwd()):
+                del sys.modules[name]
