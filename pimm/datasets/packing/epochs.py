@@ -46,9 +46,10 @@ class PackedOrder:
         """The indices of a pass, longest first, and in the source's order within each length."""
         size = len(self.source)
         chunks = (self.source.slots(epoch, start, min(start + _CHUNK, size)) for start in range(0, size, _CHUNK))
-        indices = np.concatenate([np.array(chunk, dtype=np.int64) for chunk in chunks])
-        indices = indices[self.rooms[indices] != DROPPED]
-        return indices[longest_first(self.rooms[indices])]
+        indices = np.concatenate([np.fromiter(chunk, np.int64, len(chunk)) for chunk in chunks])
+        rooms = self.rooms[indices]
+        kept = rooms != DROPPED
+        return indices[kept][longest_first(rooms[kept])]
 
     def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The indices pack by pack, and where each pack starts among them."""

@@ -32,9 +32,14 @@ class Plan:
         """The pack of each sample, from the longest sample to the shortest."""
         runs = np.array(self.runs, dtype=np.int64).reshape(-1, 4)
         _, first, packs, copies = runs[np.argsort(runs[:, 0], kind="stable")].T
-        numbers = np.repeat(first - (np.cumsum(packs) - packs), packs)
-        numbers += np.arange(len(numbers))
-        return np.repeat(numbers, np.repeat(copies, packs))
+        # Only the rises from one sample to the next are written, so that one array of that size is all it takes.
+        sizes = packs * copies
+        starts, last = np.cumsum(sizes) - sizes, first + packs - 1
+        rises = np.zeros(sizes.sum(), dtype=np.int32 if self.packs < 2**31 else np.int64)
+        for start, size, stride in np.stack([starts, sizes, copies], axis=1)[packs > 1].tolist():
+            rises[start : start + size : stride] = 1
+        rises[starts] = first - np.concatenate([[0], last[:-1]])
+        return np.cumsum(rises, out=rises, dtype=rises.dtype)
 
 
 def best_fit(sizes: Sequence[int], counts: Sequence[int], capacity: int, plan: Plan | None = None) -> Plan:

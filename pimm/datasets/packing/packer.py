@@ -13,6 +13,7 @@ from pimm.datasets.packing.patterns import solve_patterns
 
 T = TypeVar("T")
 
+_CHUNK = 2**16
 # Each method, the finest grid of lengths that it can afford, and the share and number of packs that must be at stake.
 _REFINEMENTS = ((exact_fill, 2**14, 1e-3, 1), (solve_patterns, 2**9, 5e-3, 100))
 
@@ -27,9 +28,18 @@ def pack_lengths(lengths: Any, capacity: int) -> np.ndarray:
     packs = np.zeros(len(lengths), dtype=np.int64)
     if not lengths.any():
         return packs
-    order = longest_first(lengths)
-    numbers = _plan(*_histogram(lengths), int(capacity)).pack_numbers()
-    packs[order[: len(numbers)]] = numbers  # Empty samples stay in pack 0.
+    sizes, counts = _histogram(lengths)
+    numbers = _plan(sizes, counts, int(capacity)).pack_numbers()
+    # Each length's samples take its stretch of `numbers` in turn. Chunks stay in the cache, where one sort would not.
+    rising, taken = -np.array(sizes), np.cumsum(counts) - counts
+    for start in range(0, len(lengths), _CHUNK):
+        chunk = lengths[start : start + _CHUNK]
+        order = longest_first(chunk)[: np.count_nonzero(chunk)]  # Empty samples stay in pack 0.
+        falling = chunk[order]
+        firsts = np.flatnonzero(np.diff(falling, prepend=0))
+        kinds, ties = np.searchsorted(rising, -falling[firsts]), np.diff(firsts, append=len(order))
+        packs[start + order] = numbers[np.repeat(taken[kinds] - firsts, ties) + np.arange(len(order))]
+        taken[kinds] += ties
     return packs
 
 

@@ -103,7 +103,7 @@ def decode_text(data: bytes) -> str:
 
 
 def decode_json(text: str, limits: Limits) -> Any:
-    if text.count("[") + text.count("{") > limits.max_json_depth:
+    if len(text) > limits.max_json_depth and text.count("[") + text.count("{") > limits.max_json_depth:
         outside_strings = "".join(_ESCAPE.sub("", text).split('"')[::2]).encode(errors="replace")
         brackets = outside_strings.translate(None, bytes(set(range(256)) - set(b"[]{}")))
         opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{"))
@@ -114,16 +114,13 @@ def decode_json(text: str, limits: Limits) -> Any:
 
 def decode_image(data: bytes, limits: Limits) -> Any:
     """An upright RGB PIL image, fully decoded, so that damage shows here."""
-    from PIL import Image
-
-    try:
-        image = _open_image(data)
-    except Image.UnidentifiedImageError:
-        raise ValueError(f"it is no image in any of the formats {', '.join(_IMAGE_FORMATS)}") from None
+    image = _open_image(data)
     if image.width * image.height > limits.max_pixels:
         raise ValueError(f"the image is {image.width} x {image.height}, above limits.max_pixels={limits.max_pixels}")
     image.load()
-    return to_rgb(image)
+    # Most photographs in shards are so, and asking Pillow for their orientation costs as much as finding them.
+    is_plain = image.format == "JPEG" and image.mode == "RGB" and "exif" not in image.info and "xmp" not in image.info
+    return image if is_plain else to_rgb(image)
 
 
 def _open_image(data: bytes) -> Any:
@@ -133,4 +130,7 @@ def _open_image(data: bytes) -> Any:
         return Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS[:2])
     except Image.UnidentifiedImageError:
         Image.init()  # Loads every plug-in, which the two usual formats need not wait for.
+    try:
         return Image.open(io.BytesIO(data), formats=[name for name in _IMAGE_FORMATS if name in Image.OPEN])
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"it is no image in any of the formats {', '.join(_IMAGE_FORMATS)}") from None

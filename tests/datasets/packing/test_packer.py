@@ -63,6 +63,13 @@ def test_fills_what_best_fit_leaves(capacity):
     assert lengths.sum() / packs / capacity > 0.99
 
 
+def test_the_size_of_a_chunk_changes_nothing(monkeypatch):
+    lengths = np.random.default_rng(0).integers(30, size=500) * (np.arange(500) // 20 != 3)
+    whole = pack_lengths(lengths, 64)
+    monkeypatch.setattr("pimm.datasets.packing.packer._CHUNK", 7)
+    assert np.array_equal(pack_lengths(lengths, 64), whole)
+
+
 def test_patterns_find_what_both_greedy_methods_miss():
     lengths = np.random.default_rng(0).lognormal(4.0, 0.27, 40_000).clip(1, 128).astype(int)
     sizes, counts = (values[::-1].tolist() for values in np.unique(lengths, return_counts=True))
