@@ -147,7 +147,7 @@ def test_large_groups_of_tags_fold_away_in_their_natural_order():
 def test_a_folder_of_runs_stands_for_them_under_names_that_differ():
     for name in ("exp/a/first", "exp/b/first"):
         written(name)
-    assert "a/first · b/first" in report("exp", "exp/a/first/").sections[""]
+    assert "a/first · b/first | pimm report" in report("exp", "exp/a/first/").sections[""]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def _tick_text(value: float) -> str:
 
 
 def draw_chart(tag: str, curves: Sequence[tuple[int, str, Curve]], points: int) -> Markup:
-    """`curves` has the number and the name of each run that logged `tag`. Each is drawn with at most `points` points."""
+    """`curves` has the number and the name of each run that logged `tag`. Each line has at most `points` points."""
     series = [curve.buckets(points) for _, _, curve in curves]
     x = Axis(min(0, *(own.first[0] for own in series)), max(own.last[-1] for own in series), _LEFT, _RIGHT)
     low = min((curve.lowest.value for _, _, curve in curves if curve.lowest), default=0)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _CHUNK_BYTES = 2**20
+_BYTES_A_TAG = 2**13  # Each tag has a fixed cost for each chunk, so many tags get larger chunks.
 _HELD_BUCKETS = 2048
 
 
@@ -59,7 +60,8 @@ class Curve:
             self.lowest = min(self.lowest or low, low, key=lambda point: (point.value, point.step))
             self.highest = min(self.highest or high, high, key=lambda point: (-point.value, point.step))
         if len(bad := steps[~is_finite]):
-            self.first_nonfinite = int(min(bad.min(), self.first_nonfinite if self.nonfinite else math.inf))
+            first = int(bad.min())
+            self.first_nonfinite = first if self.first_nonfinite is None else min(first, self.first_nonfinite)
             self.nonfinite += len(bad)
         self._parts.append(Buckets(steps, steps, np.ones(len(steps)), is_finite * 1.0, values, values, values))
         if sum(len(part.first) for part in self._parts) > 2 * _HELD_BUCKETS:
@@ -99,7 +101,7 @@ def read_metrics(path: Path) -> Metrics:
     metrics, done = Metrics(), 0
     with open(path, "rb") as file:
         left = path.stat().st_size
-        while left > 0 and (lines := file.readlines(_CHUNK_BYTES)):
+        while left > 0 and (lines := file.readlines(max(_CHUNK_BYTES, _BYTES_A_TAG * len(metrics.curves)))):
             left -= sum(map(len, lines))
             lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
             for tags, table in _tables(lines, done, metrics):
@@ -120,7 +122,7 @@ _Tables = list[tuple[tuple[str, ...], np.ndarray]]
 def _tables(lines: list[bytes], done: int, metrics: Metrics) -> _Tables:
     """All lines in one call of the parser. Only where that fails are they halved, down to the line at fault."""
     with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-        return _by_tags(json.loads((b"[" + b",".join(filter(bytes.strip, lines)) + b"]").decode()))
+        return _by_tags(json.loads((b"[" + b",".join(line for line in lines if not line.isspace()) + b"]").decode()))
     if len(lines) > 1:
         half = len(lines) // 2
         return _tables(lines[:half], done, metrics) + _tables(lines[half:], done + half, metrics)

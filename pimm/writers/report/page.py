@@ -12,14 +12,14 @@ from typing import Any
 import pimm
 from pimm.utils.timer import clock_text
 from pimm.writers.report.chart import draw_chart
-from pimm.writers.report.markup import Markup, element, figure_text, swatch
+from pimm.writers.report.markup import Markup, colour_of, element, figure_text, swatch
 from pimm.writers.report.runs import Run
 
 _HELD_OUT = ("val", "test")
 _FIRST_GROUPS = (*_HELD_OUT, "train", "train_batch", "params")
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|nll|ppl|fid|[cw]er|err)(?![a-z])", re.I)
 _PARTS = ("data", "step", "validation", "saving", "logging", "hooks")
-_POINTS_A_CURVE, _POINTS_A_PAGE, _FEWEST_POINTS = 400, 200_000, 50
+_POINTS_A_CURVE, _POINTS_A_PAGE, _FEWEST_POINTS = 300, 200_000, 50
 _FEW_CHARTS = 12
 _GRIDS_A_SERIES, _GRID_BYTES_A_PAGE = 4, 50 * 2**20
 
@@ -29,7 +29,7 @@ def render_page(runs: Sequence[Run]) -> str:
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    title = " · ".join(run.name for run in runs) if len(runs) <= 3 else f"{len(runs)} runs"
+    names = [run.name for run in runs] if len(runs) <= 3 else [f"{len(runs)} runs"]
     sections = {
         "Best figures": _best(runs),
         "Config differences": _differences(runs),
@@ -45,11 +45,11 @@ def render_page(runs: Sequence[Run]) -> str:
         element("meta", http_equiv="Content-Security-Policy", content=policy),
         element("meta", name="viewport", content="width=device-width, initial-scale=1"),
         element("meta", name="generator", content=f"pimm {pimm.__version__}"),
-        element("title", f"{title} | pimm report"),
+        element("title", f"{' · '.join(names)} | pimm report"),
         element("style", Markup(style)),
     ]
     body = [
-        element("h1", element("small", "pimm report"), element("bdi", title)),
+        element("h1", element("small", "pimm report"), [element("bdi", name) for name in names]),
         _overview(runs),
         element("div", side_by_side, class_="pair"),
         built.values(),
@@ -78,14 +78,15 @@ def _seconds(run: Run, of: str) -> dict[str, float]:
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if 0.01 <= seconds < 100 else f"{seconds:.2f} s" if seconds < 1 else clock_text(seconds)
+    return f"{seconds:.2f} s" if seconds < 100 else clock_text(seconds)
 
 
 def _overview(runs: Sequence[Run]) -> list[Any]:
     rows = []
     for index, run in enumerate(runs):
         total, best = run.entry("total_steps", kind=int), run.entry("best", "value", kind=int | float)
-        seconds = sum(_seconds(run, "parts").values())
+        seconds, timed = sum(_seconds(run, "parts").values()), run.entry("step", kind=int) or 0
+        lags = timed < run.step
         device, ranks = run.entry("device", kind=str), run.entry("world_size", kind=int) or 1
         rows.append(
             [
@@ -93,7 +94,7 @@ def _overview(runs: Sequence[Run]) -> list[Any]:
                 element("span", run.status, class_="status", data_status=run.status),
                 [f"{run.step:,}", element("small", f"of {total:,}") if total and total != run.step else None],
                 None if best is None else [figure_text(best), element("small", run.entry("best", "name", kind=str))],
-                _duration(seconds) if seconds else None,
+                [_duration(seconds), element("small", f"to step {timed:,}") if lags else None] if seconds else None,
                 device and device + (f" × {ranks}" if ranks > 1 else ""),
             ]
         )
@@ -145,7 +146,7 @@ def _differences(runs: Sequence[Run]) -> Markup | None:
 
     def cell(config: dict[str, Any] | None, key: str) -> Markup:
         if config is None or key not in config:
-            return element("small", "unknown" if config is None else "not set")
+            return element("small", "unknown" if config is None else "not set", class_="leading")
         return element("code", str(config[key]))
 
     return _by_run(runs, "Key", ([element("code", key), *(cell(own, key) for own in configs)] for key in differing))
@@ -177,12 +178,13 @@ def _curves(runs: Sequence[Run]) -> Any:
 
 
 def _samples(runs: Sequence[Run]) -> list[Markup]:
-    """A few grids of each series, evenly spread from its first to its last. Under the page's limit the last go first."""
+    """A few grids of each series, evenly spread from its first to its last. Where room is short, the latest."""
     strips = []
     names = sorted({series for run in runs for series in run.grids})
     allowance = _GRID_BYTES_A_PAGE / max(sum(len(run.grids) for run in runs), 1)
     for series, index, run in ((name, *own) for name in names for own in enumerate(runs) if name in own[1].grids):
-        grids, room, pictures = run.grids[series], allowance, []
+        grids, room = run.grids[series], allowance
+        pictures: list[Markup] = []
         places = {round(turn * (len(grids) - 1) / (_GRIDS_A_SERIES - 1)) for turn in range(_GRIDS_A_SERIES)}
         for step, file in (grids[place] for place in sorted(places, reverse=True)):
             if data := _png(file, room):
@@ -213,16 +215,16 @@ def _time(runs: Sequence[Run]) -> Markup | None:
         cells = []
         for index, (own, whole) in enumerate(zip(tables, parts, strict=True)):
             share = min(own.get(key, 0) / (sum(whole.values()) or 1), 1)
-            bar = element("span", element("i", class_=f"c{index % 8}", style=f"width:{share:.1%}"), class_="bar")
+            bar = element("span", element("i", class_=colour_of(index), style=f"width:{share:.1%}"), class_="bar")
             cells.append([bar, _duration(own[key]), element("small", f"{share:.0%}")] if key in own else None)
         return [name, *cells]
 
     names = [
         name for name in dict.fromkeys([*_PARTS, *(n for own in parts for n in own)]) if any(name in p for p in parts)
     ]
-    costliest = dict.fromkeys(name for own in hooks for name in sorted(own, key=own.__getitem__, reverse=True)[:5])
+    costliest = dict.fromkeys(name for own in hooks for name in sorted(own, key=own.__getitem__, reverse=True)[:3])
     rows = [row(name, name, parts) for name in names]
-    rows += [row([element("small", "hook"), element("bdi", name)], name, hooks) for name in costliest]
+    rows += [row([element("small", "hook", class_="leading"), element("bdi", name)], name, hooks) for name in costliest]
     return _by_run(runs, "Part, then the costliest hooks", rows)
 
 
