@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import logging
 import os
 import unicodedata
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from pimm.datasets.sources.records import RecordFile
 from pimm.datasets.sources.shards import find_files
 from pimm.datasets.sources.source import DamagedSampleError, Source
 from pimm.utils.errors import ConfigError
+
+logger = logging.getLogger("pimm")
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -40,6 +43,8 @@ class JsonConversations(Source):
         self.image_token = getattr(getattr(self.encoder, "sample_config", None), "image_token", ImageToken()).token_str
         self.files = [RecordFile(file, self.limits) for file in find_files(path, (".jsonl", ".json"), "path")]
         self.set_parts([len(file) for file in self.files])
+        if empty := [file.path for file in self.files if not len(file)]:
+            logger.warning(f"{len(empty)} of {len(self.files)} files hold no record. The first is {empty[0]}.")
 
     def sample_id(self, index: int) -> str:
         part, place = self.locate(index)
@@ -107,7 +112,8 @@ def _parse(record: Any, image_token: str) -> tuple[list[dict[str, Any]] | None, 
     if turns is None and isinstance(record.get("text"), str) and not listed:
         return None, []
     if not isinstance(turns, list):
-        raise ValueError(f"a record needs a list of messages or conversations, or text alone. It has {list(record)}")
+        found = ", ".join(f"{key} ({type(value).__name__})" for key, value in record.items()) or "nothing"
+        raise ValueError(f"a record needs a list of messages or conversations, or text alone. It has {found}")
     inline: list[Any] = []
     messages = [_message(turn, image_token, inline) for turn in turns]
     if any(name is not None for name in inline):

@@ -112,6 +112,12 @@ def test_a_file_that_cannot_be_read_at_all_stops_the_run(data, message):
         JsonConversations("data.json")
 
 
+def test_an_empty_file_among_others_is_named(caplog):
+    Path("a.jsonl").write_text('{"text": "a"}\n')
+    Path("b.jsonl").write_text("\n")
+    assert len(JsonConversations("*.jsonl")) == 1 and "b.jsonl" in caplog.text
+
+
 def test_fuzzed_records_give_samples_or_named_errors():
     draws = random.Random(0)
     words = ["messages", "conversations", "text", "image", "images", "role", "from", "content", "type", "image_url"]
