@@ -81,7 +81,7 @@ def test_all_forms_of_a_question_about_an_image_agree():
         (b'{"messages": [', "not JSON"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (b"7", "must be a JSON object"),
-        (b'{"prompt": "a"}', "It has .'prompt'."),
+        (b'{"prompt": "a"}', "It has prompt .str."),
         (b'{"messages": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
         (b'{"messages": [{"role": "user"}]}', "has no text"),
         (b'{"video": "a.mp4", "messages": []}', "has video"),
