@@ -4,8 +4,31 @@ import gc
 import json
 import os
 import statistics
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+
+@contextmanager
+def quiet_folder(parent: str | os.PathLike[str] | None = None) -> Iterator[str]:
+    """A temporary folder. What the block prints still costs what it costs, but goes nowhere."""
+    saved = [os.dup(1), os.dup(2)]
+    with tempfile.TemporaryDirectory(dir=parent) as folder, open(os.devnull, "w") as nowhere:
+        try:
+            _redirect([nowhere.fileno()] * 2)
+            yield folder
+        finally:
+            _redirect(saved)
+            for descriptor in saved:
+                os.close(descriptor)
+
+
+def _redirect(targets: list[int]) -> None:
+    for descriptor, (stream, target) in enumerate(zip((sys.stdout, sys.stderr), targets, strict=True), 1):
+        stream.flush()
+        os.dup2(target, descriptor)
 
 
 def compare(rivals: Mapping[str, Callable[[], object]], rounds: int = 5, warmup: int = 1) -> dict[str, list[float]]:

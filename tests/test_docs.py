@@ -1,7 +1,7 @@
 """The docs' tables are true, their links lead somewhere, and their code and commands run.
 
-A Python block that starts with `# name.py` is written to that file, and any other is executed. `pimm` commands run in this
-process, shipped examples cut short. A block after `<!-- not run -->` is only parsed.
+A Python block that starts with `# name.py` is written to that file, and any other is executed. `pimm` commands run in
+this process, shipped examples cut short. A block after `<!-- not run -->` is only parsed.
 """
 
 import ast

@@ -1,12 +1,14 @@
 """What loaders hand to the trainer, and what optional stages hand to loaders."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from pimm.datasets.order import Order
 
 
-class MicroBatch(NamedTuple):
+@dataclass(slots=True)
+class MicroBatch:
     """One forward's worth of data on one rank.
 
     `samples` is 0 for a filler, which a rank with an empty share runs only to join the collectives.
@@ -17,7 +19,8 @@ class MicroBatch(NamedTuple):
     samples: int
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """This rank's part of one optimizer update. `samples` counts those of all ranks."""
 
     micro_batches: list[MicroBatch]

@@ -17,7 +17,7 @@ logger = logging.getLogger("pimm")
 
 def count_samples(batch: Any) -> int:
     """The number of samples in a batch: by its `offset`, else by its first tensor, else 1."""
-    if isinstance(batch, Mapping):
+    if type(batch) is dict or isinstance(batch, Mapping):
         if "offset" in batch:
             return len(batch["offset"])
         batch = batch.values()
@@ -55,15 +55,22 @@ class CustomFeed(Feed):
         for number in itertools.count(start if self._is_stateful else 0):
             if may_draw:
                 seed_host(seed_at(base, number + 1))
-            chunk = [MicroBatch(data, (), count_samples(data)) for data in itertools.islice(batches, self.accumulation)]
+            own = Step([])
+            for data in batches:
+                own.micro_batches.append(MicroBatch(data, (), samples := count_samples(data)))
+                own.samples += samples
+                if len(own.micro_batches) == self.accumulation:
+                    break
             if number < start:
                 continue
-            usable = len(chunk) == self.accumulation or (bool(chunk) and number == 0 and alone)
-            if (step := agree(Step(chunk) if usable else None)) is None:
-                if chunk:
-                    self.events.append(("dropped_samples", sum(batch.samples for batch in chunk), None))
+            is_whole = len(own.micro_batches) == self.accumulation
+            if alone and own.micro_batches and (is_whole or number == 0):
+                yield own
+            elif not alone and (step := agree(own if is_whole else None)):
+                yield step
+            else:
+                self.events += [("dropped_samples", own.samples, None)] if own.samples else []
                 return
-            yield step
 
     def _open(self, epoch: int, seed: int) -> Iterator[Any]:
         seed_host(seed)

@@ -65,7 +65,9 @@ class StepFetcher:
             if not share and not deal(len(slots), parts, part - batching.rank, 1 + mixed):
                 break  # Empty on every rank.
             batch = self._load(slots[share.start : share.stop], first + share.start) or self._filler(epoch)
-            micro_batches.append(batch._replace(data=merge_pairs(batch.data)) if mixed else batch)
+            if mixed:
+                batch.data = merge_pairs(batch.data)
+            micro_batches.append(batch)
         return Step(micro_batches, sum(map(len, slots)) if batching.packing else len(slots), tally.collect())
 
     def _begin_pass(self, epoch: int) -> None:

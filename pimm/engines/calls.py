@@ -51,14 +51,11 @@ class HookCalls:
         rank = 0 if phase == "modify_config" else comm.get_rank()  # All ranks must arrive at one config.
         return derive_seed(seed, "hook", identity, phase, rank) if _may_draw(self.hooks[identity]) else None
 
-    def run(self, phase: str, step: int, *args: Any) -> None:
-        """`step` is the one under way or, between steps, the last one done."""
-        calls = self.phases[phase]
-        if not calls:
-            return
+    def run(self, phase: str, step: int, *args: Any, then: str | None = None) -> None:
+        """`step` is the one under way or, between steps, the last one done. `then` labels the time that follows."""
         lane = self.lane
-        outer = lane.current[0]
-        for _, identity, method, label, seed in calls:
+        outer = then or lane.current[0]
+        for _, identity, method, label, seed in self.phases[phase]:
             lane.switch(label)
             if seed is not None:
                 seed_all(seed_at(seed, step))

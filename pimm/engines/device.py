@@ -28,11 +28,12 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._is_cpu = device.type == "cpu"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __call__(self, batch: Any) -> Any:
         if self._stream is None:
-            return to_device(batch, self.device)
+            return batch if self._is_cpu else to_device(batch, self.device)
         compute = torch.cuda.current_stream(self.device)
 
         def move(value: Any) -> Any:

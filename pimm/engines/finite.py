@@ -8,7 +8,7 @@ import torch
 from pimm.utils import comm
 from pimm.utils.errors import NonFiniteError
 
-_ONE = torch.ones(())
+_ONE = torch.ones((), dtype=torch.float32)
 
 
 def local_parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -16,19 +16,35 @@ def local_parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [t.to_local() if hasattr(t, "to_local") else t._values() if t.is_sparse else t for t in tensors]
 
 
-def any_nonfinite(gradients: list[torch.Tensor], device: torch.device, is_sharded: bool) -> torch.Tensor:
-    """A float32 scalar on `device`: 1 if any value on any rank is not finite, else 0."""
-    flag = torch.zeros((), device=device)
-    if device.type == "cpu" and not is_sharded:
-        try:  # One pass, and one call for all the tensors. It takes dense real ones only.
-            torch._amp_foreach_non_finite_check_and_unscale_(gradients, flag, _ONE)
-            return flag
-        except RuntimeError:
-            pass
-    if parts := [part for part in local_parts(gradients) if part.numel()]:
-        largest = torch.stack(torch._foreach_norm(parts, torch.inf))
-        flag = (~largest.isfinite()).any().float()
-    return comm.all_reduce(flag, "max") if is_sharded else flag
+class GradientCheck:
+    """Whether any value on any rank is not finite."""
+
+    def __init__(self, device: torch.device, is_sharded: bool) -> None:
+        self.device, self.is_sharded = device, is_sharded
+        self._is_plain = device.type == "cpu" and not is_sharded
+        self._found = torch.zeros((), dtype=torch.float32)
+        self._found_on_host = self._found.numpy()
+
+    def on_device(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        """A float32 scalar: 1 or 0."""
+        if parts := [part for part in local_parts(gradients) if part.numel()]:
+            flag = (~torch.stack(torch._foreach_norm(parts, torch.inf)).isfinite()).any().float()
+        else:
+            flag = torch.zeros((), device=self.device)
+        return comm.all_reduce(flag, "max") if self.is_sharded else flag
+
+    def on_host(self, gradients: list[torch.Tensor]) -> bool:
+        if self._is_plain:
+            try:  # One pass, and one call for all the tensors. It takes dense real ones only.
+                torch._amp_foreach_non_finite_check_and_unscale_(gradients, self._found, _ONE)
+            except RuntimeError:
+                self._is_plain = False
+            else:
+                if not self._found_on_host:
+                    return False
+                self._found.zero_()
+                return True
+        return bool(self.on_device(gradients))
 
 
 def fault(step: int, what: str, ids: Sequence[Any]) -> NonFiniteError:

@@ -7,11 +7,13 @@ which keeps the weights near 1 and so fp16 in range. The true total is known onl
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
+from pimm.engines import shortcuts
 from pimm.utils import comm
 from pimm.utils.seeding import derive_seed, seed_all, seed_at
 
@@ -19,13 +21,14 @@ if TYPE_CHECKING:
     from pimm.engines.train import TrainerBase
 
 
-class Totals(NamedTuple):
+@dataclass(slots=True)
+class Totals:
     """Numbers or, where the step does not wait for the device, tensors."""
 
     loss: Any  # The mean over the global batch.
     count: Any  # The global batch's count.
     share: Any  # This rank's count over the mean count of a rank.
-    correction: Any  # What the gradients are yet to be multiplied by.
+    correction: Any  # What the gradients are yet to be multiplied by, if anything.
 
 
 def is_scalar(value: Any) -> bool:
@@ -109,8 +112,7 @@ class Accumulator:
         if self.trainer.scaler is not None:
             loss = self.trainer.scaler.scale(loss)
         if isinstance(count, torch.Tensor) or count:
-            loss.backward()
-            return
+            return shortcuts.backward(loss)
         if not loss.requires_grad and not self.trainer.cfg.find_unused_parameters and not self.trainer.is_sharded:
             loss = sum(p.sum() for p in self.trainer.module.parameters() if p.requires_grad)  # type: ignore[assignment]
         with _gradients_zeroed(loss):
@@ -123,8 +125,8 @@ class Accumulator:
         self.trainer.micro_outputs = [outputs]
         self.trainer.comm_info["model_output_dict"] = outputs
         if waits:
-            return Totals(loss.item(), count, 1, 1.0) if count else Totals(0.0, 0, 0, 1.0)
-        return Totals(_times(loss, (count > 0) * 1), count, (count > 0) * 1, 1.0)
+            return Totals(loss.item(), count, 1, None) if count else Totals(0.0, 0, 0, None)
+        return Totals(_times(loss, (count > 0) * 1), count, (count > 0) * 1, None)
 
     def _in_parts(self, batches: list[Any], samples: list[int], waits: bool) -> Totals:
         trainer = self.trainer

@@ -219,14 +219,14 @@ class Job:
     # Between steps.
 
     def after_step(self) -> None:
-        trainer = self.trainer
+        trainer, number, clock_is_due = self.trainer, 0, False
         if trainer.is_distributed:
-            is_due = trainer.global_step >= self._next_meeting
-        else:
-            is_due = bool(self.signals.number) or perf_counter() - self._met[0] >= _MEETING_SECONDS
-        number, clock_is_due = (
-            self._meet() if is_due else (0, not trainer.is_distributed and self.checkpoints.clock_is_due())
-        )
+            if trainer.global_step >= self._next_meeting:
+                number, clock_is_due = self._meet()
+        elif self.signals.number or trainer.lane.current[1] - self._met[0] >= _MEETING_SECONDS:
+            number, clock_is_due = self._meet()
+        elif self.checkpoints.goes_by_clock:
+            clock_is_due = self.checkpoints.clock_is_due()
         self.checkpoints.after_step(clock_is_due)
         if number:
             self._stop(number)

@@ -38,6 +38,7 @@ class Checkpointer:
         self.saver = BackgroundSaver(CheckpointStore(folder / "model"), trainer.watchdog, trainer.is_sharded)
         self.seen_metric: Any = None
         self.saved_position: tuple[int, int, bool] | None = None
+        self.goes_by_clock = bool(trainer.save_policy and trainer.save_policy.every_n_minutes)
         self._saved_at = monotonic()
 
     def clock_is_due(self) -> bool:

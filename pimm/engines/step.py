@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pimm.engines.finite import StickyFlag, any_nonfinite, fault
+from pimm.engines import shortcuts
+from pimm.engines.finite import GradientCheck, StickyFlag, fault
 from pimm.engines.gradients import Accumulator, Totals
 from pimm.engines.parallel import broadcast_buffers, saved_buffers
 
@@ -58,6 +59,7 @@ class Stepper:
             and cfg.on_nonfinite == "error"
         )
         self._flag = StickyFlag(trainer.device)
+        self._check = GradientCheck(trainer.device, trainer.is_sharded)
         self._buffers = BufferBackup(trainer.module)
         self._clip, self._skips_faults, self._empties_cache = cfg.clip_grad, cfg.on_nonfinite == "skip", cfg.empty_cache
         self._has_own_zero_grad = type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
@@ -80,11 +82,13 @@ class Stepper:
                 self._buffers.save()
         totals = self.accumulate(batches, trainer.micro_samples, waits)
         trainer.step_share = trainer.mean_share = totals.share
-        self._unscale(parameters, totals.correction)
+        if trainer.scaler is not None:
+            trainer.scaler.unscale_(trainer.optimizer)
+        if totals.correction is not None:
+            self._correct(parameters, totals.correction)
         trainer.after_backward()
         gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        bad = any_nonfinite(gradients, trainer.device, trainer.is_sharded)
-        if self._admit(totals, bad) if waits else self._admit_on_device(totals, bad):
+        if self._admit(totals, gradients) if waits else self._admit_on_device(totals, gradients):
             self._update(parameters)
         else:
             self._skip()
@@ -93,9 +97,7 @@ class Stepper:
         if self._empties_cache:
             torch.cuda.empty_cache()
 
-    def _unscale(self, parameters: list[torch.Tensor], correction: Any) -> None:
-        if self.trainer.scaler is not None:
-            self.trainer.scaler.unscale_(self.trainer.optimizer)
+    def _correct(self, parameters: list[torch.Tensor], correction: Any) -> None:
         if isinstance(correction, torch.Tensor) or correction != 1:
             gradients = [
                 p.grad.to_local() if hasattr(p.grad, "to_local") else p.grad for p in parameters if p.grad is not None
@@ -103,13 +105,13 @@ class Stepper:
             if gradients:
                 torch._foreach_mul_(gradients, correction)
 
-    def _admit(self, totals: Totals, bad: torch.Tensor) -> bool:
+    def _admit(self, totals: Totals, gradients: list[torch.Tensor]) -> bool:
         """Whether to update. Every rank holds the same totals and the same flag, so all decide alike."""
         trainer = self.trainer
         if not totals.count:
             return False
         loss_is_finite = math.isfinite(totals.loss)
-        if loss_is_finite and not bad.item():
+        if loss_is_finite and not self._check.on_host(gradients):
             return True
         if loss_is_finite and trainer.scaler is not None and trainer.scaler.get_scale() > _LEAST_SCALE:
             return False  # An ordinary fp16 overflow.
@@ -122,12 +124,12 @@ class Stepper:
         trainer.mean_share = 0
         return False
 
-    def _admit_on_device(self, totals: Totals, bad: torch.Tensor) -> bool:
+    def _admit_on_device(self, totals: Totals, gradients: list[torch.Tensor]) -> bool:
         trainer = self.trainer
         on_device = isinstance(totals.count, torch.Tensor)
         if not on_device and not totals.count:
             return False
-        bad = torch.maximum(bad, (~totals.loss.isfinite()).float())
+        bad = torch.maximum(self._check.on_device(gradients), (~totals.loss.isfinite()).float())
         empty = (totals.count == 0).float() if on_device else None
         if empty is not None:  # A mean over nothing has NaN for a gradient, which is no fault.
             bad = bad * (1 - empty)
@@ -139,7 +141,7 @@ class Stepper:
         trainer = self.trainer
         if self._clip is not None:
             torch.nn.utils.clip_grad_norm_(parameters, self._clip)
-        trainer.optimizer.step()
+        shortcuts.step(trainer.optimizer)
         # A stream may outlast the length that it stated, and `OneCycleLR` refuses to step beyond its end.
         if trainer.total_steps is None or trainer.global_step < trainer.total_steps:
             trainer.scheduler.step()

@@ -111,7 +111,8 @@ class TrainerBase(TrainerServices):
         self.calls.run("before_epoch", self.global_step - self.steps_in_round)
 
     def before_step(self) -> None:
-        self.calls.run("before_step", self.global_step + 1)
+        if self.calls.phases["before_step"]:
+            self.calls.run("before_step", self.global_step + 1)
 
     def after_backward(self) -> None:
         if self.calls.phases["after_backward"]:
@@ -119,7 +120,7 @@ class TrainerBase(TrainerServices):
                 self.calls.run("after_backward", self.global_step + 1)
 
     def after_step(self) -> None:
-        self.calls.run("after_step", self.global_step)
+        self.calls.run("after_step", self.global_step, then="logging")
 
     def after_epoch(self) -> None:
         self.calls.run("after_epoch", self.global_step)
@@ -147,8 +148,10 @@ class TrainerBase(TrainerServices):
         self.model.train()
 
     def _begin_step(self, step: Step) -> None:
-        parts = self._micro_batches = step.micro_batches
-        batches = [self.upload(part.data) for part in parts]
+        self._micro_batches, self.micro_samples, batches = step.micro_batches, [], []
+        for part in step.micro_batches:
+            self.micro_samples.append(part.samples)
+            batches.append(self.upload(part.data))
         self.data_time = self.lane.switch("stepping")
         self.logs.open_row(self.global_step + 1)
         if step.events:
@@ -158,14 +161,12 @@ class TrainerBase(TrainerServices):
         info = self.comm_info
         info["iter"], info["input_dict"], info["micro_batches"] = self.steps_in_round, batches[0], batches
         self._first_batch = batches[0]
-        self.micro_samples = [part.samples for part in parts]
         self.step_skipped = False
 
     def _count_step(self, step: Step) -> None:
         self.global_step += 1
         self.steps_in_round += 1
         self.samples_seen += step.samples
-        self.lane.switch("logging")
 
     def _end_step(self) -> None:
         self.logs.end_line(self.comm_info["iter_info"])

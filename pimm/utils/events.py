@@ -82,7 +82,9 @@ class History:
 
     @property
     def avg(self) -> Any:
-        return self.total / self._count if self.count else 0
+        if self._pending:
+            self.settle()
+        return self._total / self._count if self._count else 0
 
 
 def _snapshot(value: Any) -> Any:

@@ -12,10 +12,13 @@ from contextlib import suppress
 from pimm.utils.redaction import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ASCII_CONTROL = bytes(code for code in range(128) if _CONTROL.match(chr(code)))
 
 
 def printable(text: str) -> str:
     """`text` without secrets, and with control characters spelt out so that they cannot drive a terminal."""
+    if text.isascii() and len(data := text.encode()) == len(data.translate(None, _ASCII_CONTROL)):
+        return redact(text)  # The same, several times faster.
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 

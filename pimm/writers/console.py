@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ FILE = "train.log"
 _PIPE_INTERVAL = 0.5
 
 
-class Line(NamedTuple):
+@dataclass(slots=True)
+class Line:
     """A step's line, before rendering: `render(text, values)` gives its words."""
 
     render: Callable[[str, dict[str, Any]], str]
@@ -59,7 +61,7 @@ class Console:
 
     def write_lines(self, lines: list[Line]) -> None:
         stamps = {second: stamp(second) for second in {int(line.time) for line in lines}}
-        texts = [f"{stamps[int(time)]} {render(text, values)}" for render, text, values, time in lines]
+        texts = [f"{stamps[int(line.time)]} {line.render(line.text, line.values)}" for line in lines]
         self._loss = lines[-1].values.get("train_batch/loss", self._loss)
         self._unshown = printable(texts[-1])
         self.record(printable("\n".join(texts)))

@@ -15,7 +15,10 @@ FILE = "metrics.jsonl"
 
 @lru_cache(maxsize=256)
 def _template(tags: tuple[str, ...]) -> str:
-    return '{"step": %d' + "".join(f", {json.dumps(tag).replace('%', '%%')}: %s" for tag in tags) + "}\n"
+    """Sorted, because the order in which tags reach a row depends on when the ranks met."""
+    names = [json.dumps(tag).replace("{", "{{").replace("}", "}}") for tag in tags]
+    fields = sorted(f", {name}: {{{place}}}" for place, name in enumerate(names, 1))
+    return '{{"step": {0}' + "".join(fields) + "}}\n"
 
 
 def _line(row: Row) -> str:
@@ -23,7 +26,7 @@ def _line(row: Row) -> str:
     numbers: Any = values.values()
     if not math.isfinite(sum(numbers)):
         numbers = [number if math.isfinite(number) else "null" for number in numbers]
-    return _template(tuple(values)) % (row.step, *numbers)
+    return _template(tuple(values)).format(row.step, *numbers)
 
 
 class JsonlSink(Sink):

@@ -1,5 +1,6 @@
 """What the buffer hands to the sinks."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -10,7 +11,8 @@ class Weighted(NamedTuple):
     weight: Any
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     """One step's values, as Python numbers. `aside` came from `writer.add_*`, whose step TensorBoard has kept."""
 
     step: int

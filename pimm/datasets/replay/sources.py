@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from pimm.datasets import tally
-from pimm.datasets.batches import Step
+from pimm.datasets.batches import MicroBatch, Step
 from pimm.datasets.feed import Batching, fewest_over_ranks
 from pimm.datasets.loader import StepFetcher
 from pimm.datasets.replay.cache import Fetched, Mark, numbers_of, revisit
@@ -41,7 +41,7 @@ class Source:
         except Exception as error:
             raise RuntimeError(f"The augment function failed: {type(error).__name__}: {error}") from error
         events = [*step.events, *tally.collect()]
-        return Fetched(copies, 0, after, Step([batch._replace(data=None)], 0, events))
+        return Fetched(copies, 0, after, Step([MicroBatch(None, batch.ids, batch.samples)], 0, events))
 
 
 class IndexedSource(Source):

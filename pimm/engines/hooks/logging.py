@@ -6,6 +6,8 @@ from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
+from torch import Tensor
+
 from pimm.config.config import plain
 from pimm.engines.gradients import is_scalar
 from pimm.engines.hooks.builder import HOOKS
@@ -65,6 +67,13 @@ class IterationTimer(HookBase):
         self.warmup_iter = warmup_iter
         self._steps = 0
         self._seconds = 0.0
+        self._text_every = 1
+
+    def before_train(self) -> None:
+        """Where only `InformationWriter` could read the text, make it only for the steps that that logs."""
+        others = [call.hook for call in self.trainer.calls.phases["after_step"] if call.hook is not self]
+        if len(others) == 1 and type(others[0]) is InformationWriter:
+            self._text_every = others[0].log_frequency
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -75,8 +84,10 @@ class IterationTimer(HookBase):
         data, batch = histories["data_time"], histories["batch_time"]
         data.update(data_time, counts)
         batch.update(batch_time, counts)
+        self._seconds += batch_time * counts
+        if trainer.global_step % self._text_every:
+            return
         if counts:
-            self._seconds += batch_time
             data_mean, batch_mean, pace = data.avg, batch.avg, self._seconds / (self._steps - self.warmup_iter)
         else:
             data_mean, batch_mean, pace = data_time, batch_time, batch_time
@@ -111,7 +122,8 @@ class InformationWriter(HookBase):
                 continue
             if name not in self._tags:
                 self._add(name)
-            value = logs.scalar(tag, value)
+            is_ready = type(value) is Tensor and not logs.deferred and value.is_floating_point()
+            value = value.item() if is_ready else logs.scalar(tag, value)
             histories[name].update(value, trainer.mean_share)
             if is_due and logs.deferred:
                 logs.row[tag] = Weighted(value, trainer.step_share)

@@ -1,0 +1,31 @@
+"""`python -m benchmarks` runs them all, each in a process of its own. `python -m benchmarks NAME [FLAGS]` runs one."""
+
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+
+NAMES = (
+    *("step", "loader", "startup", "ranks", "checkpoint", "validation", "ema", "transforms"),
+    *("packing", "packed_training", "shards", "replay", "report", "growth", "crash"),
+)
+# These train a model to an accuracy, and run only by name.
+EXPERIMENTS = ("echoing", "digit_samples")
+
+
+def main(argv):
+    if argv and argv[0] not in (*NAMES, *EXPERIMENTS, "plot"):
+        sys.exit(f"{__doc__}\nNames: {', '.join((*NAMES, *EXPERIMENTS, 'plot'))}")
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {version('torch')}")
+    commands = [argv] if argv else [[name] for name in NAMES]
+    failed = []
+    for name, *flags in commands:
+        sys.stdout.flush()
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *flags]).returncode:
+            failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,77 @@
+"""How long the training thread stalls for a checkpoint, against one copy of its tensors into memory that is in place."""
+
+import argparse
+import time
+import warnings
+
+import psutil
+import torch
+from torch import nn
+from torch.distributed import checkpoint as dcp
+
+from benchmarks.harness import compare, quiet_folder, report
+from benchmarks.workload import MLP, settings
+from pimm import HookBase
+from pimm.config import make_config
+from pimm.engines.train import Trainer
+
+
+class Heavy(MLP):
+    def __init__(self, megabytes):
+        super().__init__()
+        self.ballast = nn.ParameterList(torch.rand(megabytes * 2500) for _ in range(100))
+
+
+class Race(HookBase):
+    def __init__(self, rounds):
+        self.rounds = rounds
+
+    def save(self):
+        started = time.perf_counter()
+        self.trainer.job.checkpoints.save(["model_best"])
+        stall = time.perf_counter() - started
+        self.trainer.wait_for_checkpoints()
+        return stall
+
+    def after_step(self):
+        state, folder = self.trainer.module.state_dict(), self.trainer.cfg.save_path
+        before = psutil.Process().memory_info().rss
+        self.first = self.save()
+        self.save()
+        self.extra = (psutil.Process().memory_info().rss - before) / sum(tensor.nbytes for tensor in state.values())
+        copies = [tensor.clone() for tensor in state.values()]
+        writer = dcp.FileSystemWriter(f"{folder}/dcp", cache_staged_state_dict=True)
+
+        def asynchronous():
+            started = time.perf_counter()
+            future = dcp.async_save(state, storage_writer=writer, no_dist=True)
+            stall = time.perf_counter() - started
+            future.result()
+            return stall
+
+        rivals = {
+            "one copy in memory": lambda: torch._foreach_copy_(copies, list(state.values())),
+            "pimm": self.save,
+            "torch's async_save, buffer reused": asynchronous,
+            "torch.save": lambda: torch.save(state, f"{folder}/plain.pth"),
+        }
+        self.seconds = compare(rivals, self.rounds)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=400)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args(argv)
+    torch.set_num_threads(1)
+    with quiet_folder() as folder, warnings.catch_warnings(action="ignore"):
+        changes = dict(model=dict(type=Heavy, megabytes=args.megabytes), hooks=[dict(type=Race, rounds=args.rounds)])
+        trainer = Trainer(make_config(settings(folder, max_iter=1, **changes)))
+        trainer.train()
+    (race,) = trainer.hooks
+    report(f"Stall for a {args.megabytes} MB checkpoint", race.seconds, "at most 1.3x")
+    print(f"  The first save, which takes its memory: {race.first:.3f} s. Extra memory: {race.extra:.2f} copies.")
+
+
+if __name__ == "__main__":
+    main()
