@@ -122,15 +122,15 @@ def show_many(folder, shards):
             first_batch(count)
 
     first_batch(len(paths))
-    for title, function, rounds in (("building the indexes", uncached, 1), ("from cached indexes", first_batch, 3)):
+    for title, function in (("building the indexes", uncached), ("from cached indexes", first_batch)):
         rivals = {f"{n:,} shards": lambda n=n, function=function: function(n) for n in (shards, 10 * shards)}
-        show_growth(f"to the first batch, {title}", rivals, rounds)
+        show_growth(f"to the first batch, {title}", rivals)
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=600)
-    parser.add_argument("--sides", type=int, nargs="+", default=[336, 224, 64], help="the images' sizes")
+    parser.add_argument("--sides", type=int, nargs="+", default=[224, 64], help="the images' sizes")
     parser.add_argument("--shards", type=int, default=1000)
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as root, patch.dict(os.environ, PIMM_CACHE=root), warnings.catch_warnings():

@@ -26,13 +26,14 @@ class PackedOrder:
 
     def __init__(self, source: Order, rooms: np.ndarray, capacity: int, seed: int) -> None:
         self.source, self.rooms, self.capacity, self.seed = source, rooms, capacity, seed
-        self._sorted_rooms = rooms[self._draw(0)]
-        self._numbers = pack_lengths(self._sorted_rooms, capacity)
-        self._packs = int(self._numbers.max()) + 1
-        self._trades = len(self._numbers) < _FEW_TIES * (np.count_nonzero(np.diff(self._sorted_rooms)) + 1)
+        self._first_draw: np.ndarray | None = self._draw(0)
+        self._sorted_rooms = rooms[self._first_draw]
+        numbers = pack_lengths(self._sorted_rooms, capacity)
+        self._places, self._sizes = np.argsort(numbers, kind="stable"), np.bincount(numbers)  # Pack by pack.
+        self._packs, self.samples = len(self._sizes), len(numbers)
+        self._trades = self.samples < _FEW_TIES * (np.count_nonzero(np.diff(self._sorted_rooms)) + 1)
         self._pass: tuple[int, np.ndarray, np.ndarray] | None = None
         self._block: tuple[tuple[int, int], list[list[int]]] | None = None
-        self.samples = len(self._numbers)
         self.fill = float(self._sorted_rooms.sum(dtype=float)) / self._packs / capacity
 
     def __len__(self) -> int:
@@ -54,19 +55,22 @@ class PackedOrder:
     def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The indices pack by pack, and where each pack starts among them."""
         if (held := self._pass) is None or held[0] != epoch:
-            indices = self._draw(epoch)
+            indices = self._first_draw if epoch == 0 else None
+            self._first_draw = self._pass = held = None  # Freed before the next plan takes its memory.
+            indices = self._draw(epoch) if indices is None else indices
             if not np.array_equal(self.rooms[indices], self._sorted_rooms):
                 raise ConfigError(
                     f"data.packing needs the same samples in every pass, but pass {epoch} of the dataset's make_order "
                     "draws others. Make it a shuffle of one fixed list of indices."
                 )
-            numbers = permutation(self._packs, derive_seed(self.seed, "packs", epoch))[self._numbers]
-            by_pack = np.argsort(numbers, kind="stable")
-            places = by_pack[longest_first(self._sorted_rooms[by_pack])]  # By length, and then by pack.
+            shuffled = np.argsort(permutation(self._packs, derive_seed(self.seed, "packs", epoch)))
+            sizes = self._sizes[shuffled]
+            starts = np.concatenate([[0], np.cumsum(sizes)])
+            moves = (np.cumsum(self._sizes) - self._sizes)[shuffled] - starts[:-1]
+            rooms = self._sorted_rooms[self._places[np.repeat(moves, sizes) + np.arange(self.samples)]]
             dealt = np.empty_like(indices)
-            dealt[places] = indices
-            starts = np.concatenate([[0], np.cumsum(np.bincount(numbers))])
-            self._pass = held = (epoch, dealt[by_pack], starts)
+            dealt[longest_first(rooms)] = indices  # Each length's samples go to its places, in the order of the packs.
+            self._pass = held = (epoch, dealt, starts)
         return held[1:]
 
     def _packs_of(self, epoch: int, block: int) -> list[list[int]]:

@@ -8,6 +8,7 @@ import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
 from pimm.utils.images import to_rgb
 
-_IMAGE_EXTENSIONS = re.compile("jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pgbn]m|avif|jp2|img|image")
+_IMAGE_EXTENSIONS = frozenset(
+    ("jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "jp2", "img", "image")
+    + ("ppm", "pgm", "pbm", "pnm")
+)
 # Recognised by content, whatever the extension says. Pillow knows more, some of which start other programs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _PICKLE_EXTENSIONS = frozenset(("pkl", "pickle", "pyd", "pth", "pt"))
@@ -54,7 +58,7 @@ class Limits:
 def decode_part(part: str, data: bytes, limits: Limits, allow_pickle: bool = False) -> Any:
     """Decode by the last extension of `part`. Unknown ones stay bytes, and so do pickles unless allowed."""
     extension = part.rpartition(".")[2]
-    if _IMAGE_EXTENSIONS.fullmatch(extension):
+    if extension in _IMAGE_EXTENSIONS:
         return decode_image(data, limits)
     if extension in ("txt", "text"):
         return decode_text(data).replace("\r\n", "\n")
@@ -95,7 +99,7 @@ def wide_encoding(start: bytes) -> str | None:
 
 def decode_text(data: bytes) -> str:
     try:
-        return data.decode(wide_encoding(data) or "utf-8").removeprefix("\ufeff")
+        return data.decode() if data.isascii() else data.decode(wide_encoding(data) or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         place = f"byte {error.start}" if line == 1 else f"line {line}"
@@ -115,15 +119,28 @@ def decode_json(text: str, limits: Limits) -> Any:
 def decode_image(data: bytes, limits: Limits) -> Any:
     """An upright RGB PIL image, fully decoded, so that damage shows here."""
     image = _open_image(data)
-    if image.width * image.height > limits.max_pixels:
-        raise ValueError(f"the image is {image.width} x {image.height}, above limits.max_pixels={limits.max_pixels}")
+    width, height = image.size
+    if width * height > limits.max_pixels:
+        raise ValueError(f"the image is {width} x {height}, above limits.max_pixels={limits.max_pixels}")
     image.load()
     # Most photographs in shards are so, and asking Pillow for their orientation costs as much as finding them.
     is_plain = image.format == "JPEG" and image.mode == "RGB" and "exif" not in image.info and "xmp" not in image.info
     return image if is_plain else to_rgb(image)
 
 
+@cache
+def _jpeg_class() -> Any:
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    return JpegImageFile
+
+
 def _open_image(data: bytes) -> Any:
+    if data.startswith(b"\xff\xd8\xff"):
+        try:
+            return _jpeg_class()(io.BytesIO(data))  # Skips the search for a format.
+        except SyntaxError:
+            pass
     from PIL import Image
 
     try:

@@ -12,7 +12,7 @@ from pimm.utils.errors import ConfigError, suggest
 
 _ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 
-_Options = list[list[str]]  # Alternatives, each a part and then the keys to follow within it.
+_Options = list[tuple[str, list[str]]]  # Alternatives, each a part and then the keys to follow within it.
 
 
 def resolve_sample_type(kind: Any) -> Any:
@@ -79,8 +79,10 @@ class SampleBuilder:
         else:
             fields = {"__key__": key}
             for name, (is_list, rules) in self.fields.items():
-                values = [_look_up(name, options, parts, decode) for options in rules]
-                fields[name] = values if is_list else values[0]
+                if is_list:
+                    fields[name] = [_look_up(name, options, parts, decode) for options in rules]
+                else:
+                    fields[name] = _look_up(name, rules[0], parts, decode)
         return fields if self.sample_type is None else self.sample_type(**fields)
 
 
@@ -89,12 +91,12 @@ def _parse(name: str, text: Any) -> _Options:
     for option in text.split(",") if isinstance(text, str) else [""]:
         if not (match := _ACCESS.fullmatch(option.strip())):
             raise ConfigError(f"field_map.{name}={text!r} must read like 'jpg', 'jpg,png' or 'json[qa][0]'.")
-        options.append([match[1].lower(), *re.findall(r"\[(.*?)\]", match[2])])
+        options.append((match[1].lower(), re.findall(r"\[(.*?)\]", match[2])))
     return options
 
 
 def _look_up(name: str, options: _Options, parts: Mapping[str, bytes], decode: Callable[[str], Any]) -> Any:
-    for part, *keys in options:
+    for part, keys in options:
         if part in parts:
             value = decode(part)
             try:
@@ -103,5 +105,5 @@ def _look_up(name: str, options: _Options, parts: Mapping[str, bytes], decode: C
                 return value
             except (LookupError, TypeError, ValueError):
                 continue
-    wanted = " or ".join(part + "".join(f"[{key}]" for key in keys) for part, *keys in options)
+    wanted = " or ".join(part + "".join(f"[{key}]" for key in keys) for part, keys in options)
     raise ValueError(f"it has no {wanted} for the field {name}. Its parts are {', '.join(parts)}")

@@ -35,9 +35,10 @@ class Source:
 
     def locate(self, index: int) -> tuple[int, int]:
         """The part that holds a sample, and the sample's place in it."""
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"Index {index} is outside a dataset of {len(self)} samples.")
-        index = int(index) % len(self)
+        size = self.starts[-1]
+        if not -size <= index < size:
+            raise IndexError(f"Index {index} is outside a dataset of {size} samples.")
+        index = int(index) % size
         part = bisect_right(self.starts, index) - 1
         return part, index - self.starts[part]
 

@@ -40,6 +40,10 @@ def members(read: Read, start: int, stop: int) -> Iterator[Member]:
             start = at = at + BLOCK
             continue
         size = _size(header)
+        if size is not None and header[156] in _FILES and not extended and (end := at + BLOCK + size) <= stop:
+            yield Member(_name(header, extended), start, at + BLOCK, size)  # The usual case, kept short.
+            start = at = end + -size % BLOCK
+            continue
         try:
             if size is None:
                 raise ValueError
