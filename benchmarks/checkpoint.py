@@ -1,4 +1,4 @@
-"""How long the training thread stalls for a checkpoint, against one copy of its tensors into memory that is in place."""
+"""How long the training thread stalls for a checkpoint, against one copy of its tensors into existing memory."""
 
 import argparse
 import time
@@ -8,6 +8,7 @@ import psutil
 import torch
 from torch import nn
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from benchmarks.harness import compare, quiet_folder, report
 from benchmarks.workload import MLP, settings
@@ -40,11 +41,11 @@ class Race(HookBase):
         self.save()
         self.extra = (psutil.Process().memory_info().rss - before) / sum(tensor.nbytes for tensor in state.values())
         copies = [tensor.clone() for tensor in state.values()]
-        writer = dcp.FileSystemWriter(f"{folder}/dcp", cache_staged_state_dict=True)
+        stager = DefaultStager(StagingOptions(False, False, False, False))  # Reuses its buffers, and needs no GPU.
 
         def asynchronous():
             started = time.perf_counter()
-            future = dcp.async_save(state, storage_writer=writer, no_dist=True)
+            future = dcp.async_save(state, checkpoint_id=f"{folder}/dcp", async_stager=stager, no_dist=True)
             stall = time.perf_counter() - started
             future.result()
             return stall

@@ -4,7 +4,7 @@ Values that this mode cannot read (NumPy's, deques, bytes) are stored as a dict 
 """
 
 import zlib
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +16,7 @@ from pimm.utils.errors import CheckpointError, ConfigError
 FORMAT_VERSION = 1
 MARKER = "__pimm__"
 _ATOMS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)}
 
 TensorMap = Callable[[torch.Tensor, str], Any]
 
@@ -33,6 +34,10 @@ def encode(value: Any, path: str, take: TensorMap) -> Any:
         return take(value, path)
     if isinstance(value, Mapping):
         items = {_key(key, path): encode(child, f"{path}[{key!r}]", take) for key, child in value.items()}
+        if type(value) is defaultdict and value.default_factory is not None:
+            if value.default_factory not in _FACTORIES.values():
+                raise CheckpointError(f"{path} is a defaultdict whose factory cannot be saved. Save dict(...) of it.")
+            return {MARKER: "defaultdict", "factory": value.default_factory.__name__, "items": items}
         if type(value) not in (OrderedDict, Counter):
             return items
         copy: Any = Counter(items) if type(value) is Counter else OrderedDict(items)
@@ -87,6 +92,8 @@ def decode(value: Any, shards: Mapping[str, Any] | None = None) -> Any:
         array = np.array(data.numpy() if isinstance(data, torch.Tensor) else data, dtype=value["dtype"])
         return array[()] if value["scalar"] else array
     items = decode(value["items"], shards)
+    if kind == "defaultdict":
+        return defaultdict(_FACTORIES[value["factory"]], items)
     return deque(items, value["maxlen"]) if kind == "deque" else {"set": set, "frozenset": frozenset}[kind](items)
 
 

@@ -35,7 +35,8 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
         for store in (CheckpointStore(given / "model"), CheckpointStore(given)):
             if found := store.named(LAST) or next(iter(store.candidates()), None):
                 return found
-        raise ConfigError(f"{given} holds no checkpoint.")
+        runs = sorted(str(record.parent) for record in given.glob("*/run.json"))
+        raise ConfigError(f"{given} holds no checkpoint." + (f" Name a run in it, such as {runs[-1]}." if runs else ""))
     nearby = os.listdir(given.parent) if given.parent.is_dir() else []
     raise ConfigError(f"The weights {str(given)!r} do not exist.{suggest(given.name, nearby)}")
 

@@ -8,6 +8,8 @@ from typing import Any
 import mmengine.config
 from mmengine.config import ConfigDict
 
+from pimm.utils.errors import ConfigError
+
 __all__ = ["Config", "ConfigDict", "leaves", "plain"]
 
 
@@ -19,6 +21,8 @@ def plain(value: Any) -> Any:
         return {key: plain(child) for key, child in value.items()}
     if type(value) in (list, tuple):
         return type(value)(plain(child) for child in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):  # mmengine would fail to rebuild it.
+        raise ConfigError(f"A config cannot hold the named tuple {value!r}. Use a tuple or a dict.")
     return value
 
 

@@ -1,6 +1,7 @@
 """Runs a config file and its bases, eagerly, and merges what they assign."""
 
 import ast
+import logging
 import os
 import re
 import tokenize
@@ -12,7 +13,10 @@ from typing import Any
 
 from pimm.config.config import ConfigDict, plain
 from pimm.config.imports import add_import_dir, find_config, shipped_root
+from pimm.config.runtime import KEYS
 from pimm.utils.errors import ConfigError
+
+logger = logging.getLogger("pimm")
 
 _SYNONYMS = ("use_wandb", "enable_wandb")
 
@@ -52,7 +56,12 @@ class ConfigFiles:
                 raise ConfigError(f"{path}: two of its bases set {', '.join(twice)}. Set each key in one base only.")
             inherited |= base
         bases = ConfigDict(inherited)
+        used_by_bases, self.read = self.read, set()
         own = self._execute(tree, path, bases)
+        for name in sorted((own.keys() & inherited.keys() & used_by_bases) - self.read - KEYS.keys()):
+            if repr(own[name]) != repr(inherited[name]):
+                logger.warning(f"{path} sets {name!r}, which does not change what its base computed from that name.")
+        self.read |= used_by_bases
         return merge(plain(bases), match_synonyms(own))
 
     def _execute(self, tree: ast.Module, path: Path, bases: Any) -> dict[str, Any]:
@@ -60,7 +69,7 @@ class ConfigFiles:
         namespace.overrides = self.overrides
         try:
             exec(compile(tree, str(path), "exec", dont_inherit=True), namespace)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
             line = frames[-1].lineno if frames else getattr(error, "lineno", None)
             raise ConfigError(f"{path}, line {line}: {type(error).__name__}: {error}") from error

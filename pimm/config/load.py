@@ -13,7 +13,7 @@ from pimm.config.config import Config, plain
 from pimm.config.files import ConfigFiles, match_synonyms
 from pimm.config.imports import find_config, recorded_import_dirs, run_custom_imports
 from pimm.config.options import parse_options
-from pimm.config.override import apply_override, check_rate_override
+from pimm.config.override import apply_override, check_rate_override, idle_overrides
 from pimm.config.runtime import KEYS, defaults
 from pimm.utils.errors import ConfigError
 from pimm.utils.redaction import add_secret
@@ -47,7 +47,9 @@ def read_config(path: str | os.PathLike[str], options: Options = None) -> tuple[
     cfg = Config(values, file)
     cfg._cli_options.update(key.removeprefix("+") for key in given)
     cfg._import_dirs.extend(folders)
-    for warning in near_misses(values, files.read | cfg._cli_options | _words_in(modules)):
+    read = files.read | _words_in(modules)
+    assigned = [key for key in given if not key.startswith("+") and not any(f" {key}:" in text for text in problems)]
+    for warning in near_misses(values, read | cfg._cli_options) + idle_overrides(values, assigned, read):
         logger.warning(warning)
     return cfg, problems
 

@@ -8,7 +8,7 @@ from pimm.config.runtime import KEYS, NESTED_KEYS
 from pimm.utils.errors import ConfigError, suggest
 
 # Dicts without a `type` whose keys are checked where they are used.
-_OPEN = ("data.packing", "data.replay", "compile", "param_dicts", "scheduler")
+_OPEN = ("data.packing", "data.replay", "data.replay.augment", "compile", "param_dicts", "scheduler")
 
 
 def apply_override(values: dict[str, Any], key: str, value: Any) -> None:
@@ -80,3 +80,17 @@ def check_rate_override(values: Mapping[str, Any], keys: Collection[str]) -> Non
     for key in keys:
         if key == "optimizer.lr" or (key.startswith("param_dicts.") and key.endswith((".lr", ".lr_scale"))):
             raise ConfigError(f"--options {key}: OneCycleLR ignores this rate. Set scheduler.max_lr instead, or too.")
+
+
+def idle_overrides(values: Mapping[str, Any], keys: Collection[str], read: Collection[str]) -> list[str]:
+    """A warning for each override that seems to change nothing. `read` holds the names that files and modules use."""
+    reasons = {
+        key: "nothing seems to read it. Override the key that it was meant for" for key in keys if "." not in key
+    }
+    reasons = {key: reason for key, reason in reasons.items() if key not in KEYS and key not in read}
+    if values.get("max_iter") is not None and "epoch" not in read:
+        reasons["epoch"] = f"max_iter={values['max_iter']} sets the length of the run"
+    if not values.get("enable_amp"):
+        reasons["amp_dtype"] = "enable_amp is False"
+    reasons["scheduler.total_steps"] = "the trainer sets it to the length of the run, where that is known"
+    return [f"--options {key} has no effect: {reason}." for key, reason in reasons.items() if key in keys]

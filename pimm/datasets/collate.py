@@ -18,6 +18,13 @@ def is_offset_key(key: Any) -> bool:
     return isinstance(key, str) and "offset" in key
 
 
+def is_cloud(sample: Any) -> bool:
+    """Whether it has an `offset` or, as views of a cloud do, a pair such as `global_coord` and `global_offset`."""
+    if not isinstance(sample, Mapping):
+        return False
+    return "offset" in sample or any(is_offset_key(key) and key.replace("offset", "coord") in sample for key in sample)
+
+
 def join_offsets(offsets: Sequence[Any]) -> torch.Tensor:
     """The cumulative ends of several parts laid one after another."""
     ends: list[int] = []
@@ -30,7 +37,7 @@ def join_offsets(offsets: Sequence[Any]) -> torch.Tensor:
 
 def collate_fn(samples: Sequence[Any]) -> Any:
     """The default collate. Strings and other objects become lists, and dicts are joined key by key."""
-    return _join(samples, isinstance(samples[0], Mapping) and "offset" in samples[0], "")
+    return _join(samples, is_cloud(samples[0]), "")
 
 
 def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
@@ -38,16 +45,11 @@ def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
     if isinstance(first, torch.Tensor):
         return _join_tensors(values, concatenate, path)
     if isinstance(first, Mapping):
-        for value in values:
-            if value.keys() != first.keys():
-                odd = ", ".join(sorted(f"{path}{key}" for key in value.keys() ^ first.keys()))
-                raise ValueError(f"Cannot collate: only some samples have {odd}.")
-        columns = {key: [value[key] for value in values] for key in first}
         return {
             key: join_offsets(column)
             if concatenate and is_offset_key(key) and holds_integers(column[0])
             else _join(column, concatenate, f"{path}{key}.")
-            for key, column in columns.items()
+            for key, column in _columns(values, path).items()
         }
     if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
         return _join_tensors([torch.from_numpy(np.array(value, order="C")) for value in values], concatenate, path)
@@ -56,6 +58,17 @@ def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
     if isinstance(first, tuple) and all(len(value) == len(first) for value in values):
         return tuple(_join(column, concatenate, path) for column in zip(*values, strict=True))
     return list(values)
+
+
+def _columns(samples: Sequence[Mapping[Any, Any]], path: str) -> dict[Any, list[Any]]:
+    keys = samples[0].keys()
+    try:
+        if sum(map(len, samples)) == len(keys) * len(samples):
+            return {key: [sample[key] for sample in samples] for key in keys}
+    except KeyError:
+        pass
+    odd = sorted({f"{path}{key}" for sample in samples for key in sample.keys() ^ keys})
+    raise ValueError(f"Cannot collate: only some samples have {', '.join(odd)}.")
 
 
 def holds_integers(value: Any) -> bool:

@@ -1,6 +1,8 @@
 """What the trainer takes its steps from, and the settings that all sources share."""
 
-from collections.abc import Generator
+import itertools
+import logging
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,8 @@ from pimm.datasets.batches import Packing, Step
 from pimm.datasets.collate import Collate, collate_fn
 from pimm.datasets.workers import Workers
 from pimm.utils import comm
+
+logger = logging.getLogger("pimm")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Feed:
 
     #: False where the number of steps that the config implies cannot be worked out, so that `max_iter` must give it.
     is_bounded = True
+    _has_noted_length = False
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -66,6 +71,14 @@ class Feed:
     def describe(self) -> str:
         """A line for the log."""
         return ""
+
+    def note_length(self, is_longer: bool) -> None:
+        """Say once that the data is not as long as its `__len__` states."""
+        if not self._has_noted_length and comm.is_main_process():
+            effect = "runs on past its __len__, where each round ends" if is_longer else "ends before its __len__"
+            remedy = "" if is_longer else ", so the schedule will not reach its end. __len__ is this rank's share"
+            logger.warning(f"The training data {effect}{remedy}.")
+        self._has_noted_length = True
 
     def remedy(self, slowdown: float) -> str:
         """What to do if steps take `slowdown` times as long as they would with their data at hand."""
@@ -102,6 +115,20 @@ def agree(step: Step | None) -> Step | None:
         if ended:
             return None
     return step and Step(step.micro_batches, samples, step.events, step.figures)
+
+
+def has_state(source: Any) -> bool:
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def restarted_if_spent(source: Iterable[Any]) -> Iterator[Any]:
+    """The next pass of a source that was restored between two. Its state may be that of the end of the last."""
+
+    def passes(items: Iterator[Any]) -> Iterator[Iterator[Any]]:
+        first = list(itertools.islice(items, 1))  # Not before it is asked for, and under that request's seed.
+        yield itertools.chain(first, items) if first else iter(source)
+
+    return itertools.chain.from_iterable(passes(iter(source)))
 
 
 def is_stream(dataset: Any) -> bool:

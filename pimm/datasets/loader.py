@@ -6,6 +6,7 @@ reading ahead runs straight across the edge of an epoch.
 
 import itertools
 from collections.abc import Generator, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from pimm.datasets import tally
@@ -109,6 +110,18 @@ class StepFetcher:
         raise SampleError("No sample of data.train could be loaded.")
 
 
+def _outline(value: Any, depth: int = 5) -> Any:
+    """The settings of an object and of the small ones that it holds. Anything large counts by its identity."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return repr(value)  # NaN differs from itself.
+    parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", None)
+    if not parts or len(parts) > 64 or depth == 0 or isinstance(value, type | ModuleType):
+        return id(value), len(parts or ())
+    return [_outline(part, depth - 1) for part in (parts.values() if isinstance(parts, dict) else parts)]
+
+
 class TrainLoader(Feed):
     """Iterating it yields the micro-batches of a round, without moving the trainer's position."""
 
@@ -121,6 +134,7 @@ class TrainLoader(Feed):
         self.epoch = 0
         self._reader: Reader | None = None
         self._next = -1
+        self._outline: Any = None
 
     def _read(self, numbers: Iterator[int]) -> Reader:
         positions = map(divmod, numbers, itertools.repeat(self.fetcher.steps_per_pass))
@@ -128,6 +142,9 @@ class TrainLoader(Feed):
 
     def steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
         self.epoch = epoch
+        if self.batching.workers.processes and (outline := _outline(self.dataset)) != self._outline:
+            self.close()  # A hook has changed the dataset, and the workers have the old one.
+            self._outline = outline
         for number in range(epoch * len(self) + start, (epoch + 1) * len(self)):
             if self._reader is None or self._next != number:
                 self.close()

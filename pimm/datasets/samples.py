@@ -1,8 +1,8 @@
 """Loads samples by index, each under its own seed, and deals with those that fail.
 
-Seeding Python's and NumPy's generators can cost more than a cheap sample does. So once a dataset has proved cheap and
-has left both alone, they are seeded per batch and checked afterwards. If one was used after all, the batch is loaded
-again with every seed in place. The samples are the same either way.
+Seeding the generators can cost more than a cheap sample does. So once a dataset has proved cheap and has left Python's
+and NumPy's alone, and perhaps torch's, those are seeded per batch and checked afterwards. If one was used after all, the
+batch is loaded again with every seed in place. The samples are the same either way.
 """
 
 import random
@@ -13,23 +13,26 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+import torch
 
 from pimm.datasets import tally
 from pimm.utils.errors import ConfigError, SampleError
-from pimm.utils.seeding import derive_seed, seed_at, seed_host, seed_numpy, seed_torch
+from pimm.utils.seeding import derive_seed, seed_at, seed_host, seed_torch
 
 BAD_SAMPLES = "bad_samples"
 _TRIAL_SAMPLES = 64
 _CHEAP_SECONDS = 100e-6
+_PROBE = torch.zeros((), dtype=torch.float64, device="cpu")
+_PROBE_VALUE = _PROBE.numpy()
 
 
-def _next_draws() -> tuple[float, float]:
-    return random.random(), np.random.random()
+def _next_draws() -> tuple[float, float, float]:
+    _PROBE.uniform_()
+    return random.random(), np.random.random(), float(_PROBE_VALUE)
 
 
-def _first_draws(seed: int) -> tuple[float, float]:
-    random.seed(seed)
-    seed_numpy(seed)
+def _first_draws(seed: int) -> tuple[float, float, float]:
+    seed_host(seed)
     return _next_draws()
 
 
@@ -68,7 +71,8 @@ class SampleLoader:
         self.max_bad_samples = max_bad_samples
         self._trial_left = -1 if getattr(dataset, "draws_random", None) else _TRIAL_SAMPLES
         self._trial_seconds = 0.0
-        self._untouched: tuple[float, float] | None = None
+        self._untouched: tuple[float, ...] | None = None
+        self._uses_torch = False
 
     def load(
         self, indices: Sequence[int], base: int, positions: Sequence[int], replace: bool = True
@@ -84,16 +88,18 @@ class SampleLoader:
 
     def _load_unseeded(self, indices: Sequence[int], base: int, positions: Sequence[int]) -> list[Any] | None:
         counted = tally.collect()
-        random.seed(0)
-        seed_numpy(0)
+        seed_host(0)
         get, samples = self._get, []
         try:
-            for index, position in zip(indices, positions, strict=True):
-                seed_torch(seed_at(base, position))
-                samples.append(get(index))
+            if self._uses_torch:
+                for index, position in zip(indices, positions, strict=True):
+                    seed_torch(seed_at(base, position))
+                    samples.append(get(index))
+            else:
+                samples = list(map(get, indices))
         except Exception:  # The careful way will meet it again, and report it.
             pass
-        if _next_draws() != self._untouched:
+        if _next_draws()[: 3 - self._uses_torch] != self._untouched:
             self._untouched = None
         complete = self._untouched is not None and len(samples) == len(indices)
         counted_now = tally.collect()
@@ -123,7 +129,9 @@ class SampleLoader:
         start = perf_counter()
         sample = self._get(index)
         self._trial_seconds += min(perf_counter() - start, 4 * _CHEAP_SECONDS)
-        self._trial_left = self._trial_left - 1 if _next_draws() == _first_draws(seed) else -1
+        found, untouched = _next_draws(), _first_draws(seed)
+        self._uses_torch |= found[2] != untouched[2]
+        self._trial_left = self._trial_left - 1 if found[:2] == untouched[:2] else -1
         if self._trial_left == 0 and self._trial_seconds < _TRIAL_SAMPLES * _CHEAP_SECONDS:
-            self._untouched = _first_draws(0)
+            self._untouched = _first_draws(0)[: 3 - self._uses_torch]
         return sample

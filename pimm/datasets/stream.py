@@ -13,7 +13,7 @@ from typing import Any
 
 from pimm.datasets import tally
 from pimm.datasets.batches import MicroBatch, Step, Stream
-from pimm.datasets.feed import Batching, Feed, agree, fewest_over_ranks
+from pimm.datasets.feed import Batching, Feed, agree, fewest_over_ranks, has_state
 from pimm.datasets.mix import is_mixed, merge_pairs
 from pimm.datasets.samples import report_bad_sample
 from pimm.datasets.workers import Reader
@@ -36,12 +36,12 @@ class SeededStream:
         self.seed = seed
         self.rank = rank
         self.max_bad_samples = max_bad_samples
-        self.is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        self.is_stateful = has_state(dataset)
         self._read = 0
         self._restored: dict[str, Any] | None = None
 
     def read(self, epoch: int) -> Iterator[tuple[Any, Any]]:
-        restored, self._restored = self._restored or {"read": 0}, None
+        restored, self._restored = dict(self._restored or {"read": 0}), None
         base = derive_seed(self.seed, "stream", epoch, self.rank)
         seed_host(derive_seed(self.seed, "stream", epoch))
         if hasattr(self.dataset, "set_epoch"):
@@ -63,6 +63,10 @@ class SeededStream:
                     allowed = failures <= self.max_bad_samples and not isinstance(iterator, GeneratorType)
                     report_bad_sample(f"{ordinal} of rank {self.rank}'s stream", error, allowed)
                 continue
+            if sample is _END and ordinal == 0 and restored.pop("dataset", None) is not None:
+                self._restored, self._read = None, 0  # The restored state was that of the end of the last pass.
+                yield from self.read(epoch)
+                return
             if sample is _END:
                 self._read = 0
                 return
@@ -147,12 +151,14 @@ class StreamLoader(Feed):
             self.steps_per_epoch = fewest_over_ranks(steps) * batching.passes
         self.position: Position = {"epoch": 0, "step": 0, "stream": None}
         self._reader: Reader | None = None
+        self._unread: list[tuple[Any, Position]] = []
 
     def pass_steps(self) -> Iterator[Step]:
         """This rank's remaining steps of the current pass, whatever the other ranks have."""
         if self._reader is None:
             self._reader = Reader.produce(partial(self.producer, self.position), self.batching.workers)
-        for step, position in self._reader:
+        unread, self._unread = self._unread, []
+        for step, position in itertools.chain(unread, self._reader):
             self.position = position
             if not step.micro_batches:
                 self.events += step.events
@@ -160,12 +166,19 @@ class StreamLoader(Feed):
             yield step
 
     def steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
+        given = start
         while (current := self.position["epoch"]) < (epoch + 1) * self.batching.passes:
-            steps = self.pass_steps()
+            steps, before = self.pass_steps(), self.position
             while agreed := agree(step := next(steps, None)):
+                if given == self.steps_per_epoch:  # The next round begins with this step.
+                    self._unread, self.position = [(step, self.position)], before
+                    return self.note_length(is_longer=True)
+                given, before = given + 1, self.position
                 yield agreed
             if step is not None:
                 self._finish_pass(current, itertools.chain([step], steps))
+        if given < (self.steps_per_epoch or 0):
+            self.note_length(is_longer=False)
 
     def _finish_pass(self, current: int, steps: Iterator[Step]) -> None:
         """Another rank has run out. Read on to the end, so that the next pass starts as it always does."""
@@ -206,4 +219,4 @@ class StreamLoader(Feed):
     def close(self) -> None:
         if self._reader is not None:
             self._reader.close()
-            self._reader = None
+            self._reader, self._unread = None, []

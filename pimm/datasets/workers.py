@@ -47,12 +47,19 @@ class WorkerTraceback(Exception):
     """The traceback of an error in a loader worker."""
 
 
+def _tensor_of(array: Any, strides: tuple[int, ...]) -> torch.Tensor:
+    """In torch's own memory, because the alignment of an operand can change the order of a sum."""
+    values = torch.from_numpy(array)
+    return torch.empty_strided(array.shape, strides, dtype=values.dtype, device="cpu").copy_(values)
+
+
 class _Pickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         # Passing a shared-memory handle costs far more than copying a small tensor through the pipe.
         if type(value) is torch.Tensor and value.layout is torch.strided and value.nbytes <= _INLINE_BYTES:
             try:
-                return torch.from_numpy, (value.numpy(),)
+                if value.is_contiguous():  # Other layouts choose other kernels, so they must arrive as they are.
+                    return _tensor_of, (value.numpy(), value.stride())
             except (TypeError, RuntimeError):
                 pass
         return NotImplemented
@@ -204,6 +211,13 @@ def stop_workers(items: Any) -> None:
     finally:
         killer.cancel()
         killer.join()
+
+
+def forget_workers(loader: Any) -> None:
+    """End the persistent workers of a `DataLoader`. They would carry their seeds from one pass into the next."""
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        stop_workers(loader._iterator)
+        loader._iterator = None
 
 
 @atexit.register

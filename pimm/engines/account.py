@@ -30,7 +30,7 @@ def slowdown_by_data(timings: dict[str, list[float]]) -> float:
     """How many times longer steps take than they would with their data at hand. 1 until there is enough to go by."""
     loads, waited, longest = timings.get("loading", (0, 0, 0))
     waited -= longest  # That one started the workers.
-    if loads < 10 or waited < 1:
+    if loads < 10 or waited < (1 if waited > 0.005 * loads else 30):  # Workers would not help a quick toy.
         return 1.0
     return 1 + waited / sum(timings[label][1] for label in ("stepping", "logging"))
 
@@ -53,7 +53,7 @@ def tensorboard_command(folder: str) -> str:
     return shlex.join([as_typed(str(beside)) if beside.exists() else "tensorboard", "--logdir", folder])
 
 
-def resume_command(folder: str) -> str:
+def resume_command(folder: str, overwrites: bool) -> str:
     """This job's command, changed to continue the run. A key given in it is left out."""
     words = shlex.split(os.environ["PIMM_COMMAND"]) if "PIMM_COMMAND" in os.environ else own_command()
     if not any(word.startswith("--config-file") for word in words):
@@ -64,7 +64,9 @@ def resume_command(folder: str) -> str:
     kept = [word for word in words if not word.removeprefix("--options=").startswith(dropped)]
     ends = [*kept[1:], "--"]
     kept = [word for word, after in zip(kept, ends, strict=True) if word != "--options" or not after.startswith("--")]
-    return shlex.join([*kept, "--options", f"save_path={folder}", "resume=auto", "overwrite=False"])
+    last_flag = next((word for word in reversed(kept) if word.startswith("--")), None)
+    added = [*["--options"] * (last_flag != "--options"), f"save_path={folder}", "resume=auto"]
+    return shlex.join([*kept, *added, *["overwrite=False"] * overwrites])
 
 
 def last_lines(trainer: Any, status: str, account: dict[str, Any]) -> list[str]:
@@ -81,7 +83,7 @@ def last_lines(trainer: Any, status: str, account: dict[str, Any]) -> list[str]:
             *trainer.counters.bad_samples,
         ]
     if status == "stopped":
-        return [*lines, f"To resume: {resume_command(folder)}"]
+        return [*lines, f"To resume: {resume_command(folder, trainer.cfg.overwrite)}"]
     result = f"Finished after {trainer.global_step} steps" + (
         f" ({trainer.stop_reason})" if trainer.stop_reason else ""
     )

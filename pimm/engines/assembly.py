@@ -12,7 +12,7 @@ from pimm.engines.data import passes_per_round
 from pimm.engines.defaults import default_setup, pick_device
 from pimm.engines.device import Uploader
 from pimm.engines.job import Job
-from pimm.engines.preflight import check_hooks
+from pimm.engines.preflight import check_hooks, check_subclass
 from pimm.engines.step import Stepper
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
@@ -39,6 +39,7 @@ def assemble(trainer: "TrainerBase", cfg: Any) -> None:
         trainer.register_hooks([])  # Derives the hooks' seeds anew, since a resume may have brought its own seed.
         trainer.calls.run("check_setup", 0)
         check_hooks(trainer.hooks, cfg, saves=trainer.save_policy is not None)
+        check_subclass(trainer)
         trainer.job.load()
     except BaseException:
         if hasattr(trainer, "calls"):
@@ -89,18 +90,18 @@ def _build(trainer: "TrainerBase") -> None:
 
 def _build_feed(trainer: "TrainerBase") -> None:
     cfg, loader = trainer.cfg, trainer.build_train_loader()
-    accumulation = cfg.gradient_accumulation_steps
-    trainer.feed = loader if isinstance(loader, Feed) else CustomFeed(loader, accumulation, cfg.seed)
-    # Its length must be the steps in a round, which under accumulation is not that of the user's loader.
-    trainer.train_loader = loader if accumulation == 1 else trainer.feed
-    steps = trainer.feed.steps_per_epoch
+    accumulation, passes = cfg.gradient_accumulation_steps, passes_per_round(cfg)
+    trainer.feed = loader if isinstance(loader, Feed) else CustomFeed(loader, accumulation, passes, cfg.seed)
+    # Its length must be the steps in a round, which is not always that of the user's loader.
+    trainer.train_loader = loader if accumulation == passes == 1 else trainer.feed
+    steps = trainer.comm_info["iter_per_epoch"] = trainer.feed.steps_per_epoch
     if steps == 0:
         raise ConfigError("The training loader is empty.")
     trainer.max_iter = cfg.max_iter
     if cfg.max_iter is not None:
         trainer.total_steps, trainer.max_epoch = cfg.max_iter, steps and -(-cfg.max_iter // steps)
     else:
-        trainer.max_epoch = cfg.epoch // passes_per_round(cfg)
+        trainer.max_epoch = cfg.epoch // passes
         trainer.total_steps = steps and steps * trainer.max_epoch
         if not trainer.feed.is_bounded:
             raise ConfigError(

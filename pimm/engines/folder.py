@@ -89,7 +89,7 @@ class RunFolder:
         if not (cfg.resume or cfg.overwrite):
             raise ConfigError(
                 f"save_path={str(path)!r} already holds a run. "
-                "Continue it with resume=True, replace it with overwrite=True, or name another folder."
+                "Continue it with resume=auto, replace it with overwrite=True, or name another folder."
             )
         if cfg.overwrite and cfg.weight and Path(cfg.weight).resolve().is_relative_to(path.resolve() / "model"):
             raise ConfigError(f"overwrite=True would delete weight={str(cfg.weight)!r}. Name another save_path.")

@@ -16,19 +16,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pimm.checkpoint.store import CheckpointStore
+from pimm.checkpoint.store import BEST, CheckpointStore
 from pimm.config import Config
 from pimm.config.dump import dump_config, flatten
 from pimm.engines import account
 from pimm.engines.folder import RunFolder
-from pimm.engines.resume import Resume, find_resume, load_initial_weights
+from pimm.engines.resume import Resume, find_resume, hook_entries, load_initial_weights
 from pimm.engines.saving import Checkpointer
 from pimm.engines.signals import Stopped, StopSignals
 from pimm.engines.step import SKIPPED_TAG
 from pimm.utils import comm
+from pimm.utils.errors import ConfigError
 from pimm.utils.logger import handler
 from pimm.writers.console import Progress
 from pimm.writers.opening import close_logs, open_logs
+from pimm.writers.writer import Writer
 
 if TYPE_CHECKING:
     from pimm.engines.train import TrainerBase
@@ -65,7 +67,7 @@ class Job:
         """Find out whether there is a run to continue, and take its seed."""
         cfg = self.trainer.cfg
         self._earlier = dict(comm.on_main(self.folder.claim))
-        self.resume = find_resume(cfg)
+        self.resume = find_resume(cfg, self._earlier.get("weight"))
         known = self._earlier | (self.resume.facts if self.resume else {})
         if "seed" in cfg._drawn and "seed" in known:
             cfg.seed = known["seed"]
@@ -90,10 +92,16 @@ class Job:
             "torch": str(torch.__version__),
             "signature": trainer.feed.signature() | {"optimizer.type": type(trainer.optimizer).__name__},
             "config": flatten(self._written),
+            "hooks": hook_entries(trainer),
         }
         if resume is not None:
             resume.check(self.facts)
             resume.restore_position(trainer)
+            if cfg.test_only and self._earlier.get("step", 0) > trainer.global_step and cfg.resume is True:
+                raise ConfigError(
+                    f"test_only=True would rewind the run in {cfg.save_path} to step {trainer.global_step}. "
+                    "Use pimm test, or name another save_path."
+                )
         elif cfg.weight is not None:
             load_initial_weights(trainer)
         earlier = self._earlier
@@ -124,7 +132,6 @@ class Job:
         cfg.save_path = comm.on_main(self.folder.create, resume is None)
         folder = Path(cfg.save_path)
         self.checkpoints = Checkpointer(trainer, folder)
-        self.checkpoints.seen_metric = trainer.comm_info.get("current_metric_value")
         if trainer.is_main:
             self.folder.describe(dump_config(self._written), **self.facts, status="running", step=trainer.global_step)
             if resume is not None:
@@ -132,6 +139,7 @@ class Job:
             marks = resume.state.get("log_marks", {}) if resume else None
             open_logs(trainer.logs, cfg, self._progress, marks, trainer.global_step)
         handler.started = True
+        trainer.logs.is_repeating = resume is not None and resume.is_ours
         trainer.logs.step = trainer.global_step + 1
         self._met = (perf_counter(), trainer.global_step)
         ranks = f" on {comm.get_world_size()} ranks" if trainer.is_distributed else ""
@@ -139,6 +147,8 @@ class Job:
         logger.info(f"Data: {trainer.feed.describe()}")
         if resume is not None:
             logger.info(f"Resuming from {resume.path}, after step {trainer.global_step}.")
+            if math.isfinite(trainer.best_metric_value) and not CheckpointStore(folder / "model").named(BEST):
+                logger.info(f"This folder gets a model_best only if the run beats its {trainer.best_metric_value:.4f}.")
 
     def _progress(self) -> Progress:
         trainer = self.trainer
@@ -150,7 +160,9 @@ class Job:
         """Raises the first error of its own only if there is none already."""
         trainer, late = self.trainer, []
         trainer.lane.switch(None)
-        for close in (trainer.feed.close, self.wait):
+        self.signals.stops_at_once = False
+        own_writer = [] if isinstance(trainer.writer, Writer | None) else [getattr(trainer.writer, "close", dict)]
+        for close in (trainer.feed.close, self.wait, *own_writer):
             try:
                 close()
             except Exception as caught:
@@ -201,6 +213,16 @@ class Job:
         resume, self.resume = self.resume, None
         if resume is not None:
             resume.restore_hooks(self.trainer)
+
+    def end_training(self) -> None:
+        """Once all is on disk, a signal has nothing to wait for. A resume runs `after_train` again."""
+        self.restore_hooks()
+        self.trainer.lane.switch("saving")
+        self.trainer.wait_for_checkpoints()
+        if self.trainer.is_distributed:  # The other ranks may be anywhere, so there is no closing together.
+            self.signals.uninstall()
+        else:
+            self.signals.stop_at_once()
 
     def leave_finished(self) -> None:
         logger.info(f"The run in {self.trainer.cfg.save_path} is finished. To train on, raise epoch or max_iter.")

@@ -10,6 +10,7 @@ from pimm.checkpoint.format import decode
 from pimm.checkpoint.sharded import shard_like
 from pimm.checkpoint.store import CheckpointStore, complete, state_file, verify_together
 from pimm.checkpoint.weights import describe, find_checkpoint, load_weights, read_weights, rewrite_keys, strip_wrappers
+from pimm.config.dump import flatten
 from pimm.engines.calls import overrides
 from pimm.engines.parallel import mesh_of
 from pimm.utils import comm
@@ -36,11 +37,14 @@ def load_initial_weights(trainer: "TrainerBase") -> None:
     logger.log(level, f"Weights from {cfg.weight}. {describe(report)}")
 
 
-def find_resume(cfg: Any) -> "Resume | None":
-    """The checkpoint that `cfg.resume` asks for. All ranks call this together."""
+def find_resume(cfg: Any, started_from: str | None) -> "Resume | None":
+    """The checkpoint that `cfg.resume` asks for. All ranks call this together.
+
+    A `weight` that the run in `save_path` was `started_from` is its initial weights, and no checkpoint of it.
+    """
     if not cfg.resume:
         return None
-    if cfg.resume is True and cfg.weight is not None:
+    if cfg.resume is True and cfg.weight is not None and str(cfg.weight) != started_from:
         path = find_checkpoint(cfg.weight)
         verify_together(path)
         return Resume(path, cfg.allow_pickle)
@@ -54,6 +58,22 @@ def find_resume(cfg: Any) -> "Resume | None":
     return None
 
 
+def hook_entries(trainer: "TrainerBase") -> dict[str, str]:
+    """Each hook's entry in the config, as text."""
+    pairs = zip(trainer.calls.hooks, trainer.cfg.hooks, strict=False)
+    return {identity: repr(sorted(flatten({"hook": entry}).items())) for identity, entry in pairs}
+
+
+def _match_hooks(then: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+    """Whose state each hook takes. An unchanged entry outranks the ordinal, which moves when a sibling does."""
+    matches = {identity: identity for identity in now if then.get(identity) == now[identity]}
+    for identity in (identity for identity in now if identity not in matches):
+        equal = (old for old in then if then[old] == now[identity] and old not in matches.values())
+        if (old := next(equal, None)) is not None:
+            matches[identity] = old
+    return matches
+
+
 class Resume:
     """One checkpoint on its way back. The trainer calls the methods in the order in which they stand here."""
 
@@ -64,7 +84,7 @@ class Resume:
             key in self.state for key in ("state_dict", "optimizer", "epoch")
         ):
             raise ConfigError(
-                f"{path} holds weights alone, so there is nothing to resume. Set resume=False to start from them."
+                f"{path} holds weights alone, so there is nothing to resume. To start from them, set resume=auto."
             )
         self.is_ours = "format_version" in self.state
         self.facts: dict[str, Any] = decode(self.state.get("run", {}))
@@ -83,8 +103,9 @@ class Resume:
             for key in then | now
             if then.get(key) != now.get(key)
         ]:
+            rounds = "To train longer, raise eval_epoch in proportion to epoch. " * ("eval_epoch" in "".join(refused))
             raise ConfigError(
-                f"Cannot resume from {self.path}: {'; '.join(refused)}. "
+                f"Cannot resume from {self.path}: {'; '.join(refused)}. {rounds}"
                 f"Change it back, or start a new run from these weights with weight={self.path} resume=False."
             )
         then, now = self.facts["config"], facts["config"]
@@ -144,7 +165,7 @@ class Resume:
         if sizes[0] != sizes[1]:
             raise ConfigError(
                 f"Cannot resume from {self.path}: its parameter groups have sizes {sizes[0]}, not {sizes[1]}. "
-                "Restore param_dicts and the hooks that regroup parameters, or start a new run from its weights."
+                "Restore param_dicts. A hook that has added a group must add it again in before_train."
             )
         for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             for index, parameter in zip(theirs["params"], ours["params"], strict=True):
@@ -159,6 +180,7 @@ class Resume:
             trainer.scheduler.load_state_dict(self.state["scheduler"])
         if trainer.scaler is not None and self.state.get("scaler"):
             trainer.scaler.load_state_dict(self.state["scaler"])
+        self._options = [{key: own[key] for key in own if key != "params"} for own in optimizer.param_groups]
 
     def _move_schedule(self, trainer: "TrainerBase") -> None:
         with warnings.catch_warnings():
@@ -171,7 +193,7 @@ class Resume:
         )
 
     def restore_hooks(self, trainer: "TrainerBase") -> None:
-        """Last, so that it undoes what running `before_train` and `before_epoch` again did to hooks and logs."""
+        """Last, so that it undoes what running `before_train` and `before_epoch` again did to hooks, rates and logs."""
         if not self.is_ours:
             return
         state, own = self.state, self._own()
@@ -179,9 +201,12 @@ class Resume:
         trainer.storage.load_state_dict(own["storage"] if same_ranks else self._pooled_storage())
         trainer.logs.load_state_dict(state["open_row"])
         saved = state["hooks"] | own["hooks"]
+        matches = _match_hooks(self.facts["hooks"], trainer.job.facts["hooks"])
+        for group, options in zip(trainer.optimizer.param_groups, self._options, strict=False):
+            group.update(options)
         for identity, hook in trainer.calls.hooks.items():
-            if identity in saved:
-                hook_state = saved.pop(identity)
+            if (source := matches.get(identity, None if identity in matches.values() else identity)) in saved:
+                hook_state = saved.pop(source)
                 try:
                     hook.load_state_dict(
                         shard_like(hook_state, hook.state_dict()) if trainer.is_sharded else hook_state

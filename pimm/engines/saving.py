@@ -36,7 +36,8 @@ class Checkpointer:
     def __init__(self, trainer: "TrainerBase", folder: Path) -> None:
         self.trainer = trainer
         self.saver = BackgroundSaver(CheckpointStore(folder / "model"), trainer.watchdog, trainer.is_sharded)
-        self.seen_metric: Any = None
+        self.seen_metric: Any = trainer.comm_info.get("current_metric_value")
+        self._resumed_name = trainer.comm_info.get("current_metric_name")
         self.saved_position: tuple[int, int, bool] | None = None
         self.goes_by_clock = bool(trainer.save_policy and trainer.save_policy.every_n_minutes)
         self._saved_at = monotonic()
@@ -78,6 +79,10 @@ class Checkpointer:
         self.seen_metric = info.get("current_metric_value")
         if self.seen_metric is None:
             return False
+        resumed, self._resumed_name = self._resumed_name, None
+        if resumed not in (None, info.get("current_metric_name")):
+            logger.info(f"The best checkpoint was chosen by {resumed}, and another figure has taken over.")
+            trainer.best_metric_value = -math.inf
         value, best = float(self.seen_metric), trainer.best_metric_value
         is_better = value > best if info.get("current_metric_higher_is_better", True) else value < best
         if math.isnan(value) or not (is_better or best == -math.inf):

@@ -24,6 +24,7 @@ class StopSignals:
         self._interrupted_at: float | None = None
         self._previous: dict[int, Any] = {}
         self._pid = os.getpid()
+        self.stops_at_once = False
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -34,11 +35,20 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
         self._previous = {}
 
+    def stop_at_once(self) -> None:
+        """From here on a signal raises `Stopped` wherever the program is."""
+        self.stops_at_once = True
+        if self.number:
+            raise Stopped(self.number)
+
     def _handle(self, number: int, frame: Any) -> None:
         if os.getpid() != self._pid:  # Inherited by a process that a hook or a loader forked.
             if number == signal.SIGTERM:
                 os._exit(128 + number)
             return
+        if self.stops_at_once:
+            self.stops_at_once = False
+            raise Stopped(number)
         if number == signal.SIGINT:
             # A rank may get one interrupt twice: directly, and forwarded by its launcher.
             echo = 1.0 if "TORCHELASTIC_RUN_ID" in os.environ else 0.0

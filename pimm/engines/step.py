@@ -8,6 +8,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from pimm.engines import shortcuts
 from pimm.engines.finite import GradientCheck, StickyFlag, fault
@@ -29,18 +30,21 @@ class BufferBackup:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.places = [(owner, name) for owner, name, _ in saved_buffers(module)]
+        self._saved: list[tuple[torch.nn.Module, str]] = []
         self._copies: list[torch.Tensor] = []
 
     def save(self) -> None:
-        live = [getattr(owner, name).detach() for owner, name in self.places]
-        if [(t.shape, t.dtype) for t in live] == [(t.shape, t.dtype) for t in self._copies]:
+        # A lazy one gets its shape in the first forward.
+        self._saved = [place for place in self.places if (own := getattr(*place)) is not None and not is_lazy(own)]
+        live = [getattr(owner, name).detach() for owner, name in self._saved]
+        if live and [(t.shape, t.dtype) for t in live] == [(t.shape, t.dtype) for t in self._copies]:
             torch._foreach_copy_(self._copies, live)
         else:
             self._copies = [tensor.clone() for tensor in live]
 
     def restore(self) -> None:
-        for (owner, name), copy in zip(self.places, self._copies, strict=True):
-            if getattr(owner, name).shape == copy.shape:
+        for (owner, name), copy in zip(self._saved, self._copies, strict=True):
+            if getattr(getattr(owner, name), "shape", None) == copy.shape:
                 getattr(owner, name).detach().copy_(copy)
             else:
                 setattr(owner, name, copy.clone())
@@ -145,7 +149,6 @@ class Stepper:
         # A stream may outlast the length that it stated, and `OneCycleLR` refuses to step beyond its end.
         if trainer.total_steps is None or trainer.global_step < trainer.total_steps:
             trainer.scheduler.step()
-        trainer.updates += 1
         self._is_warm = True
 
     def _skip(self) -> None:

@@ -69,15 +69,15 @@ class TrainerBase(TrainerServices):
             self.job.restore_optimizer()
             while not self.cfg.test_only and not (self.round_is_closed and self.is_done()):
                 self.run_epoch()
-            self.job.restore_hooks()
-            self.lane.switch("saving")
-            self.wait_for_checkpoints()
+            self.job.end_training()
             self.after_train()
 
     def run_epoch(self) -> None:
         self._begin_round()
         self.before_epoch()
         self.job.restore_hooks()
+        if self.train_loader is not self.feed and self.train_loader is not getattr(self.feed, "loader", None):
+            raise RuntimeError("trainer.train_loader was replaced, which has no effect. Override build_train_loader.")
         with closing(self.feed.steps(self.epoch, self.steps_in_round)) as steps:
             while not self.is_done():
                 self.lane.switch("loading")
@@ -140,9 +140,7 @@ class TrainerBase(TrainerServices):
 
     def _begin_round(self) -> None:
         self.epoch, self.start_iter, self.round_is_closed = self.rounds_done, self.steps_in_round, False
-        self.comm_info.update(
-            epoch=self.epoch, iter=max(self.start_iter - 1, 0), iter_per_epoch=self.feed.steps_per_epoch
-        )
+        self.comm_info.update(epoch=self.epoch, iter=max(self.start_iter - 1, 0))
         if not self.start_iter:
             self.logs.open_row(self.global_step + 1)
         self.model.train()
@@ -166,6 +164,7 @@ class TrainerBase(TrainerServices):
     def _count_step(self, step: Step) -> None:
         self.global_step += 1
         self.steps_in_round += 1
+        self.updates += not self.step_skipped
         self.samples_seen += step.samples
 
     def _end_step(self) -> None:

@@ -24,6 +24,17 @@ def is_builtin(target: Any) -> bool:
     return (getattr(target, "__module__", None) or "").startswith("pimm.")
 
 
+def own_code(cls: type) -> set[Any]:
+    """The names and constants in the methods of a user's class, by which pimm guesses what it does."""
+    members = (member for base in cls.__mro__ if not is_builtin(base) for member in vars(base).values())
+    codes, found = [member.__code__ for member in members if isinstance(member, types.FunctionType)], set()
+    while codes:
+        code = codes.pop()
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        found |= {*code.co_names, *code.co_consts}
+    return found
+
+
 def parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
     """The keyword parameters of `target`, and whether it may accept others too.
 
@@ -56,6 +67,10 @@ def expected_type(annotation: Any, value: Any) -> str | None:
     return " or ".join(_SCALARS[option][1] for option in options)
 
 
+def _is_torch_s_number(target: Any, parameter: inspect.Parameter) -> bool:
+    return getattr(target, "__module__", "").startswith("torch.optim") and type(parameter.default) in (int, float)
+
+
 def argument_problems(
     target: Callable[..., Any], given: Mapping[str, Any], supplied: Collection[str] = ()
 ) -> list[str]:
@@ -71,6 +86,8 @@ def argument_problems(
                 offered = [option for option in known if option not in supplied]
                 hint = suggest(str(name), offered) or f" It takes: {', '.join(offered) or 'no arguments'}."
                 problems.append(f"unknown argument {name!r}.{hint}")
+        elif isinstance(value, str) and _is_torch_s_number(target, known[name]):
+            problems.append(f"{name}={value!r} must be a number.")
         elif is_builtin(target) and (wanted := expected_type(known[name].annotation, value)):
             problems.append(f"{name}={value!r} must be {wanted}.")
     if not problems:

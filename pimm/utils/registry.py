@@ -10,7 +10,7 @@ from typing import Any
 
 import mmengine.registry
 
-from pimm.utils.arguments import argument_problems, is_builtin
+from pimm.utils.arguments import argument_problems, is_builtin, parameters
 from pimm.utils.errors import ConfigError, suggest
 
 logger = logging.getLogger("pimm")
@@ -122,6 +122,15 @@ class Registry(mmengine.registry.Registry):
             return [f"{where}: {error}"]
         arguments = {key: cfg[key] for key in cfg if key != "type"}
         return [f"{where} ({type_name(cfg)}): {text}" for text in argument_problems(target, arguments, supplied)]
+
+    def call_problems(self, cfg: Any, where: str, supplied: Collection[str] = ()) -> list[str]:
+        """`problems` of an entry that is a class to build, or else a function that gets its input as first argument."""
+        try:
+            target = self.resolve(cfg.get("type"))
+        except ConfigError as error:
+            return [f"{where}: {error}"]
+        first = [] if isinstance(target, type) else list(parameters(target)[0])[:1]
+        return self.problems(cfg, where, [*first, *supplied])
 
     def build(self, cfg: Any, default_args: Mapping[str, Any] | None = None, *, where: str | None = None) -> Any:
         """Call the target of `cfg["type"]` with the other entries. Nested dicts are passed on unbuilt."""

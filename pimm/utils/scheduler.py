@@ -161,4 +161,9 @@ def build_scheduler(cfg: Any, optimizer: Optimizer, total_steps: int | None = No
     elif "total_steps" in known and cfg.get("total_steps") is None:
         raise ConfigError("scheduler: it needs the number of steps, which this data does not tell. Set max_iter.")
     arguments = {key: cfg[key] for key in cfg if key != "total_steps" or "total_steps" in known or is_open}
-    return SCHEDULERS.build(arguments, {"optimizer": optimizer}, where="scheduler")
+    scheduler = SCHEDULERS.build(arguments, {"optimizer": optimizer}, where="scheduler")
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        raise ConfigError("scheduler: ReduceLROnPlateau needs a figure at each call. Step it from a hook instead.")
+    if any(group["lr"] < 0 for group in optimizer.param_groups):
+        raise ConfigError(f"scheduler: these arguments give a rate below 0: {arguments}.")
+    return scheduler

@@ -24,6 +24,8 @@ class LogBuffer:
 
     def __init__(self, deferred: bool) -> None:
         self.deferred = deferred
+        #: True while a resumed job runs phases again whose output the logs have already.
+        self.is_repeating = False
         self.dispatcher: Dispatcher | None = None
         self.offsets: dict[str, int] = {}
         self.step = 1
@@ -69,7 +71,7 @@ class LogBuffer:
         if kind == "scalar":
             self._aside = self._aside or {}
             self._aside[tag] = content
-        if self.deferred:
+        if self.deferred or self.is_repeating:
             self._media.append(media)
         elif self.dispatcher is not None:
             self.dispatcher.put(media)
@@ -131,6 +133,7 @@ class LogBuffer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.discard()
+        self.is_repeating = False
         self.step, self._aside = state["step"], dict(state["aside"]) or None
         (self._settled if self.deferred else self.row).update(state["values"])
 

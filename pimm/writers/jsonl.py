@@ -61,17 +61,19 @@ def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
             yield offset, line
 
 
-def cut_rows(folder: Path, step: int) -> None:
-    """Remove the rows from `step` on, and a last line that a kill left torn. Reads only what it removes."""
+def cut_rows(folder: Path, step: int) -> int:
+    """Remove the rows from `step` on, and a torn last line. Reads only those. Returns how many lay beyond `step`."""
     if not (folder / FILE).exists():
-        return
+        return 0
     with open(folder / FILE, "r+b") as file:
-        end = 0
+        end = later = 0
         for offset, line in _lines_backwards(file):
             try:
-                if line.endswith(b"\n") and json.loads(line)["step"] < step:
+                if (own := json.loads(line)["step"]) < step and line.endswith(b"\n"):
                     end = offset + len(line)
                     break
+                later += own > step
             except (ValueError, KeyError, TypeError):
                 continue
         file.truncate(end)
+    return later

@@ -32,7 +32,8 @@ def open_logs(
     handler.route = dispatcher.message
     purge_from = None
     if marks is not None:
-        cut_rows(folder, step)
+        if later := cut_rows(folder, step):
+            logger.info(f"The {later} rows that were logged after step {step} are cut from the logs.")
         purge_from = None if cut_events(folder, marks.get("events")) else step
     openers: dict[str, Callable[[], Sink]] = {
         JsonlSink.name: partial(JsonlSink, folder),

@@ -1,5 +1,6 @@
 """`trainer.writer`: the calls of torch's `SummaryWriter`, reaching every sink."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,7 +42,10 @@ class Writer:
     def add_histogram(self, tag: str, values: Any, global_step: int | None = None, bins: Any = "tensorflow") -> None:
         array = media.to_array(values).astype(float).ravel()
         bins = 64 if isinstance(bins, str) and bins == "tensorflow" else bins
-        self._buffer.add("histogram", tag, (array[np.isfinite(array)], bins), global_step)
+        if (finite := array[np.isfinite(array)]).size:
+            self._buffer.add("histogram", tag, (finite, bins), global_step)
+        else:
+            logging.getLogger("pimm").warning(f"The histogram {tag!r} has no finite value, and is left out.")
 
     def add_text(self, tag: str, text_string: str, global_step: int | None = None) -> None:
         self._buffer.add("text", tag, str(text_string), global_step)

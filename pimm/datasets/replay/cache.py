@@ -107,6 +107,10 @@ class ReplayCache:
             "is_draining": self.is_draining,
         }
 
+    @staticmethod
+    def state_at_start(source_state: Any) -> dict[str, Any]:
+        return {"slots": [], "waiting": [], "marks": [(0, source_state)], "draws": 0, "is_draining": False}
+
     def refill(self, state: dict[str, Any]) -> None:
         """Go back to `state`. `fetch` must give the batches of `state["marks"]`, and then go on from the last."""
         self.slots, self._waiting = list(map(tuple, state["slots"])), deque(map(tuple, state["waiting"]))

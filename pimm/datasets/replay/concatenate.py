@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pimm.datasets.collate import holds_integers, is_offset_key, join_offsets
+from pimm.datasets.collate import holds_integers, is_cloud, is_offset_key, join_offsets
 from pimm.datasets.replay.augment import check_count
 from pimm.datasets.replay.storage import private_copy
 from pimm.utils.packed import BatchLayout, PackedSeqParams
@@ -43,14 +43,14 @@ def _kind(value: Any) -> str:
     return next((name for name, kind in kinds.items() if isinstance(value, kind)), "a single value")
 
 
-def _join(values: list[Any], path: str, axis: int = 0) -> Any:
+def _join(values: list[Any], path: str, axis: int = 0, in_cloud: bool = False) -> Any:
     first = values[0]
     if len(kinds := {_kind(value) for value in values}) > 1:
         raise ValueError(f"Cannot join {path}: it is {' in some batches and '.join(sorted(kinds))} in others.")
     if isinstance(first, torch.Tensor | np.ndarray):
         return _join_arrays(values, path, axis)
     if isinstance(first, Mapping):
-        return _join_dicts(values, path)
+        return _join_dicts(values, path, in_cloud or is_cloud(first))
     if isinstance(first, list):
         return private_copy(list(chain.from_iterable(values)))
     if isinstance(first, tuple) and any(_kind(item) != "a single value" for item in first):
@@ -73,7 +73,7 @@ def _as_lists(column: tuple[Any, ...]) -> list[Any]:
     return [list(value) if type(value) is tuple and all(type(v) is str for v in value) else value for value in column]
 
 
-def _join_dicts(values: list[Any], path: str) -> dict[Any, Any]:
+def _join_dicts(values: list[Any], path: str, in_cloud: bool) -> dict[Any, Any]:
     first = values[0]
     for value in values:
         if odd := value.keys() ^ first.keys():
@@ -82,11 +82,11 @@ def _join_dicts(values: list[Any], path: str) -> dict[Any, Any]:
     joined = {}
     for key in first:
         column = [value[key] for value in values]
-        if is_offset_key(key) and all(np.ndim(part) == 1 and holds_integers(part) for part in column):
+        if in_cloud and is_offset_key(key) and all(np.ndim(part) == 1 and holds_integers(part) for part in column):
             joined[key] = _like(join_offsets(column), column[0])
         else:
             inner = repr(key) if path == "the batch" else f"{path}[{key!r}]"
-            joined[key] = _join(column, inner, axis=int(is_packed and key in _PACKED_ROWS))
+            joined[key] = _join(column, inner, int(is_packed and key in _PACKED_ROWS), in_cloud)
     return joined
 
 
@@ -101,6 +101,8 @@ def _join_arrays(values: list[Any], path: str, axis: int) -> Any:
     if len({(value.ndim, *value.shape[:axis], *value.shape[axis + 1 :]) for value in values}) > 1:
         shapes = sorted({tuple(value.shape) for value in values})
         raise ValueError(f"Cannot join {path}: the shapes {shapes} differ beyond dimension {axis}.")
+    if isinstance(values[0], torch.Tensor) and len(dtypes := {str(value.dtype) for value in values}) > 1:
+        raise ValueError(f"Cannot join {path}: the dtypes {sorted(dtypes)} differ.")
     if isinstance(values[0], np.ndarray):
         return np.concatenate(values, axis) if values[0].ndim else np.stack(values)
     return torch.cat(values, axis) if values[0].ndim else torch.stack(values)

@@ -53,6 +53,7 @@ class ReplayFeed(Feed):
         self._following: Any = None  # The source's state at the start of the next pass.
 
     def steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
+        given = start
         while self._state["epoch"] < (epoch + 1) * self.batching.passes:
             cache = self._cache or self._open()
             while True:
@@ -60,8 +61,13 @@ class ReplayFeed(Feed):
                 agreed = agree(step) if self._must_agree else step
                 if agreed is None:
                     break
+                if given == self.steps_per_epoch:
+                    raise ConfigError("data.train runs on past its __len__. Remove that method, and set max_iter.")
+                given += 1
                 yield agreed
             self._end_pass(cache, step)
+        if given < (self.steps_per_epoch or 0):
+            self.note_length(is_longer=False)
 
     def _open(self) -> ReplayCache:
         settings, state, saved = self.settings, self._state, self._state["cache"]

@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from pimm.datasets.replay.augment import check_count, duplicate_batches
-from pimm.datasets.replay.cache import DEFAULT_MAX_BYTES, check_sizes
+from pimm.datasets.replay.cache import DEFAULT_MAX_BYTES, ReplayCache, check_sizes
 from pimm.datasets.replay.concatenate import join
 from pimm.datasets.replay.copies import Copier
-from pimm.datasets.replay.one_pass import ReplayPass
+from pimm.datasets.replay.one_pass import ReplayPass, state_of
 from pimm.datasets.replay.storage import private_copy
 from pimm.utils.watchdog import OperationWatchdog
 
@@ -49,6 +49,7 @@ class CachedReplayDataLoader:
         self.epoch = 0
         self._pass: ReplayPass | None = None
         self._restored: dict[str, Any] | None = None
+        self._closed_at: dict[str, Any] | None = None
 
     @property
     def dataset(self) -> Any:
@@ -68,6 +69,7 @@ class CachedReplayDataLoader:
         if self._pass is not None:
             self.set_epoch(self.epoch + 1)
         own = self._pass = ReplayPass(self)
+        self._closed_at = None
         try:
             own.start(self._restored)
             self._restored = None
@@ -81,11 +83,13 @@ class CachedReplayDataLoader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of number `epoch`."""
         self.close()
-        self.epoch, self._restored = epoch, self._restored if epoch == self.epoch else None
+        self.epoch, self._restored, self._closed_at = epoch, self._restored if epoch == self.epoch else None, None
 
     def state_dict(self) -> dict[str, Any]:
         """Positions only, and the source's own states if it has `state_dict`."""
-        cache = self._restored or (self._pass and self._pass.cache.state_dict())
+        cache = self._restored or self._closed_at or (self._pass and self._pass.cache.state_dict())
+        if cache is None:  # Between passes.
+            cache = ReplayCache.state_at_start(state_of(self.data_loader))
         return {"format_version": 1, "seed": self.seed, "epoch": self.epoch, "cache": cache}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -93,12 +97,13 @@ class CachedReplayDataLoader:
             raise ValueError(f"{self.name}: this state has format_version {state['format_version']}. Upgrade pimm.")
         self.close()
         self.seed, self.epoch, self._restored = state["seed"], state["epoch"], state["cache"]
+        self._closed_at = None
 
     def close(self) -> None:
         """End the pass under way, and raise an error of the background that has not been raised yet."""
         own, self._pass = self._pass, None
         if own is not None:
-            self._restored = None
+            self._restored, self._closed_at = None, own.cache.state_dict()
             own.stop()
             own.check()
 

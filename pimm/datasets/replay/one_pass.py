@@ -11,13 +11,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from pimm.datasets.feed import has_state, restarted_if_spent
 from pimm.datasets.replay.background import Background
 from pimm.datasets.replay.cache import Fetched, Mark, ReplayCache, numbers_of, revisit
 from pimm.datasets.replay.storage import bytes_of
+from pimm.datasets.workers import forget_workers
 from pimm.utils import comm
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_host
 
 _open: "weakref.WeakSet[ReplayPass]" = weakref.WeakSet()
+
+
+def state_of(source: Any) -> Any:
+    return deepcopy(source.state_dict()) if has_state(source) else None
 
 
 class ReplayPass:
@@ -29,7 +35,7 @@ class ReplayPass:
         self.position = (loader.seed, comm.get_rank(), loader.epoch)
         seed = derive_seed("replay draws", *self.position)
         self.cache = ReplayCache(loader.cache_size, loader.max_bytes, seed, self._fetch)
-        self._is_stateful = hasattr(self.source, "state_dict") and hasattr(self.source, "load_state_dict")
+        self._is_stateful = has_state(self.source)
         self._length: int | None = None
         with suppress(TypeError):
             self._length = len(self.source)
@@ -40,11 +46,15 @@ class ReplayPass:
 
     def start(self, state: dict[str, Any] | None) -> None:
         """A torch loader draws its seeds up to its first batch, so the global generators are lent to it until then."""
-        marks = state["marks"] if state else [(0, None)]
+        is_new = state is None
+        state = state or ReplayCache.state_at_start(state_of(self.source))
+        marks = [(0, None)] if is_new else state["marks"]
         _open.add(self)
         with preserved_rng():
             seed_host(derive_seed("replay source", *self.position))
             try:
+                if marks[0][1] is not None and marks[0][0] == 0:  # It was taken before `set_epoch`.
+                    self.source.load_state_dict(deepcopy(marks[0][1]))
                 self._rewind()
                 if isinstance(self.source, DataLoader) and not self._is_stateful:
                     self._iterator = iter(self.source)  # Its workers are forked from this thread.
@@ -52,8 +62,7 @@ class ReplayPass:
                 raise self._failure("fetching from the source", error) from error
             self._background = Background(self._read(marks), f"pimm-{self.name}-reader")
             self._first.append(self._background.take())
-        if state:
-            self.cache.refill(state)
+        self.cache.refill(state)
 
     def _rewind(self) -> None:
         seed, _, epoch = self.position
@@ -65,12 +74,12 @@ class ReplayPass:
 
     def _open_at(self, mark: Mark) -> Iterator[tuple[Any, Any]]:
         number, state = mark
-        if state is not None:
+        if state is not None and number:
             self.source.load_state_dict(deepcopy(state))
         if self._iterator is None or self._is_stateful:
-            self._iterator = iter(self.source)
+            self._iterator = restarted_if_spent(self.source) if state is not None and not number else iter(self.source)
         for batch in itertools.islice(self._iterator, 0 if self._is_stateful else number, None):
-            yield batch, deepcopy(self.source.state_dict()) if self._is_stateful else None
+            yield batch, state_of(self.source)
 
     def _batches(self, marks: list[Mark]) -> Iterator[tuple[int, tuple[Any, Any]]]:
         if not isinstance(self.source, Sequence):
@@ -127,8 +136,7 @@ class ReplayPass:
         if self._background is not None and not self._is_stopped:
             self._is_stopped = True
             self._background.close(self._iterator)
-            if isinstance(self.source, DataLoader):
-                self.source._iterator = None  # Persistent workers have just been stopped, and would keep their seeds.
+            forget_workers(self.source)
             self._iterator = None
             self.watchdog.close()
 

@@ -8,7 +8,7 @@ from typing import Any
 from pimm.datasets.replay.augment import REPLAY_AUGMENTS, duplicate_batches
 from pimm.datasets.replay.cache import DEFAULT_MAX_BYTES, check_sizes
 from pimm.datasets.replay.copies import Copier
-from pimm.utils.arguments import argument_problems, parameters
+from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
 
 
@@ -53,12 +53,11 @@ def replay_problems(cfg: Mapping[str, Any]) -> list[str]:
     settings = ReplaySettings(**cfg)
     try:
         check_sizes(settings.cache_size, settings.concat_size, settings.max_bytes)
-        if settings.augment is not None:
-            entry = _entry(settings.augment)
-            target = REPLAY_AUGMENTS.resolve(entry.get("type"))
-            first = [] if isinstance(target, type) else list(parameters(target)[0])[:1]
-            if problems := REPLAY_AUGMENTS.problems(entry, "data.replay.augment", [*first, "generator"]):
-                return problems
+        entry = None if settings.augment is None else _entry(settings.augment)
+        if entry is not None and (
+            problems := REPLAY_AUGMENTS.call_problems(entry, "data.replay.augment", ["generator"])
+        ):
+            return problems
         settings.copier()
     except ValueError as error:
         return [f"data.replay: {error}"]

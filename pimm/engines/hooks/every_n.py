@@ -13,6 +13,10 @@ class EveryN(HookBase):
     With `run_at_start` it also fires after the run's first step, which a resume does not repeat.
     """
 
+    every_n: int
+    step_size = 1
+    barrier_after_run = run_at_start = False
+
     def __init__(
         self, every_n: int, step_size: int = 1, barrier_after_run: bool = False, run_at_start: bool = False
     ) -> None:

@@ -1,9 +1,11 @@
 """The hooks that time steps, write their figures and name the run."""
 
 import logging
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -202,7 +204,7 @@ class WandbNamer(HookBase):
         parts = [self._text(value) for key in self.keys if (value := _look_up(values, key)) is not None]
         parts += [str(extra) for extra in self.extra if extra is not None]
         if parts:
-            cfg["wandb_run_name"] = self.sep.join(parts)
+            (cfg if hasattr(cfg, "__setitem__") else vars(cfg))["wandb_run_name"] = self.sep.join(parts)
 
     def _text(self, value: Any) -> str:
         if self.format_numbers and isinstance(value, int | float) and not isinstance(value, bool):
@@ -212,6 +214,7 @@ class WandbNamer(HookBase):
 
 def _look_up(node: Any, key: str) -> Any:
     for part in key.split("."):
+        node = vars(node) if isinstance(node, SimpleNamespace | Namespace) else node
         pairs = enumerate(node) if isinstance(node, list | tuple) else node.items() if isinstance(node, dict) else ()
         children = {str(name): child for name, child in pairs}
         if part not in children:

@@ -13,7 +13,7 @@ from pimm.engines.saving import SavePolicy
 from pimm.engines.signals import Stopped
 from pimm.engines.train import build_trainer
 from pimm.engines.trial.prints import fingerprint, memory_of
-from pimm.engines.trial.rehearsal import rehearse
+from pimm.engines.trial.rehearsal import integers_of, rehearse
 
 _STEPS = 6
 _STEPS_IN_ROUND = 3
@@ -90,6 +90,9 @@ class ShortRun(HookBase):
         self.trainer = trainer
         trainer.register_hooks([])
 
+    def before_train(self) -> None:
+        self._integers = {identity: integers_of(hook) for identity, hook in self.trainer.calls.hooks.items()}
+
     def before_step(self) -> None:
         trainer = self.trainer
         self.batches[trainer.global_step + 1] = fingerprint(trainer.comm_info["micro_batches"])
@@ -100,5 +103,5 @@ class ShortRun(HookBase):
         if self.trainer.is_done():
             self.at_end, self.weights = memory_of(self.trainer), fingerprint(self.trainer.module)
             if self._rehearses:
-                self.problems = rehearse(self.trainer)
+                self.problems = rehearse(self.trainer, self._integers)
                 raise _Rehearsed(0)

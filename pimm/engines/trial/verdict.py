@@ -31,7 +31,7 @@ logger = logging.getLogger("pimm")
 def checked_config(path: str, options: Mapping[str, Any]) -> Config:
     """The config, or a `ConfigError` with every mistake that shows without training."""
     cfg, problems = read_config(path, options)
-    problems += config_problems(cfg) + component_problems(cfg)
+    problems += config_problems(cfg) + component_problems(cfg, tests=True)
     for index, entry in enumerate(cfg.hooks if isinstance(cfg.hooks, list | tuple) else ()):
         if isinstance(entry, Mapping) and not any(problem.startswith(f"hooks[{index}]") for problem in problems):
             try:
@@ -61,7 +61,8 @@ def _check_folder(cfg: Config) -> None:
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
     """Also keeps each warning from being repeated by the second and third run."""
-    folder, seen = Path(comm.on_main(tempfile.mkdtemp, "", "pimm-check-")), set()
+    folder = Path(comm.on_main(tempfile.mkdtemp, "", "pimm-check-"))
+    seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
         known, message = len(seen), record.getMessage()
@@ -116,7 +117,7 @@ def _differences(straight: ShortRun, again: ShortRun, resumed: ShortRun, is_exac
         logger.warning(
             "Two straight runs gave different weights, as GPU kernels may. To compare, set deterministic=True."
         )
-    has_diverged = is_repeatable and straight.weights != resumed.weights
+    has_diverged = is_repeatable and bool(resumed.batches) and straight.weights != resumed.weights
     lost: dict[str, list[str]] = {}
     for key in sorted(straight.at_checkpoint):
         is_lost = again.at_checkpoint.get(key) == straight.at_checkpoint[key] != resumed.at_checkpoint.get(key)
