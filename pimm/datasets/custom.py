@@ -31,7 +31,7 @@ def count_samples(batch: Any) -> int:
 
 
 class CustomFeed(Feed):
-    """Each item of `loader` is a micro-batch, and `passes` passes over it a round. Other attributes are the loader's."""
+    """Each item of `loader` is a micro-batch, and `passes` passes a round. Other attributes are the loader's."""
 
     def __init__(self, loader: Any, accumulation: int, passes: int, seed: int) -> None:
         super().__init__(getattr(loader, "dataset", None))

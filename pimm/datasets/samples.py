@@ -1,8 +1,8 @@
 """Loads samples by index, each under its own seed, and deals with those that fail.
 
 Seeding the generators can cost more than a cheap sample does. So once a dataset has proved cheap and has left Python's
-and NumPy's alone, and perhaps torch's, those are seeded per batch and checked afterwards. If one was used after all, the
-batch is loaded again with every seed in place. The samples are the same either way.
+and NumPy's alone, and perhaps torch's, those are seeded per batch and checked afterwards. If one was used after all,
+the batch is loaded again with every seed in place. The samples are the same either way.
 """
 
 import random

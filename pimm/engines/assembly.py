@@ -12,6 +12,7 @@ from pimm.engines.data import passes_per_round
 from pimm.engines.defaults import default_setup, pick_device
 from pimm.engines.device import Uploader
 from pimm.engines.job import Job
+from pimm.engines.meetings import Meetings
 from pimm.engines.preflight import check_hooks, check_subclass
 from pimm.engines.step import Stepper
 from pimm.utils import comm
@@ -34,6 +35,7 @@ def assemble(trainer: "TrainerBase", cfg: Any) -> None:
         _modify_config(trainer)
         trainer.job = Job(trainer)
         weakref.finalize(trainer, trainer.job.folder.release)
+        trainer.meetings = Meetings(trainer)
         trainer.job.locate()
         _build(trainer)
         trainer.register_hooks([])  # Derives the hooks' seeds anew, since a resume may have brought its own seed.

@@ -14,6 +14,18 @@ logger = logging.getLogger("pimm")
 _NOTES_SHOWN = 20
 
 
+def _merged(events: list[tuple[str, int, str | None]]) -> list[tuple[str, int, str | None]]:
+    """One event per name, and those with a note that may still be shown."""
+    totals: Counter[str] = Counter()
+    noted = []
+    for name, amount, note in events:
+        if note and (name == BAD_SAMPLES or len(noted) < _NOTES_SHOWN):
+            noted.append((name, amount, note))
+        else:
+            totals[name] += amount
+    return [*noted, *((name, total, None) for name, total in totals.items())]
+
+
 class DataCounters:
     """A bad sample counts once, however many passes meet it."""
 
@@ -34,8 +46,8 @@ class DataCounters:
     def settle(self) -> None:
         """Merge what the ranks have counted. All of them call this together."""
         pending, self.pending = self.pending, []
-        for events in comm.all_gather(pending):
-            self._add(events)
+        events = [event for own in comm.gather(_merged(pending)) for event in own]
+        self._add(comm.broadcast(_merged(events)))
 
     def _add(self, events: Iterable[tuple[str, int, str | None]]) -> None:
         for name, amount, note in events:

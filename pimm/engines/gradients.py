@@ -154,7 +154,7 @@ class Accumulator:
             exchange.wait()
             loss_sum, total, signalled = totals.tolist() if waits else totals.float().unbind()
             if waits and signalled:
-                trainer.job.meet_soon()
+                trainer.meetings.meet_soon()
         mean = _over(loss_sum, total)
         self._publish(results, counts, mean)
         share = _over(own * self.world_size, total) if self.world_size > 1 else (own > 0) * 1

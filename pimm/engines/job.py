@@ -1,17 +1,11 @@
-"""One process's stretch of a run, from taking the folder to letting it go, and the meetings of the ranks in between.
-
-A meeting is where the device is read, logs are averaged and a stop is agreed. Ranks meet about twice a second, at step
-numbers that they fix at the meeting before, so that no step in between waits for a vote.
-"""
+"""One process's stretch of a run, from taking the folder to letting it go."""
 
 import logging
 import math
 import secrets
-import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,7 +18,6 @@ from pimm.engines.folder import RunFolder
 from pimm.engines.resume import Resume, find_resume, hook_entries, load_initial_weights
 from pimm.engines.saving import Checkpointer
 from pimm.engines.signals import Stopped, StopSignals
-from pimm.engines.step import SKIPPED_TAG
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.logger import handler
@@ -36,11 +29,6 @@ if TYPE_CHECKING:
     from pimm.engines.train import TrainerBase
 
 logger = logging.getLogger("pimm")
-
-_MEETING_SECONDS = 0.5
-_MOST_STEPS_APART = 100
-_RECORD_SECONDS = 10
-_SLOWDOWN_WORTH_A_WORD = 1.6
 
 
 class Job:
@@ -56,10 +44,6 @@ class Job:
         self.was_finished = False
         self._earlier: dict[str, Any] = {}
         self._written = trainer.cfg
-        self._met = (perf_counter(), 0)
-        self._next_meeting = 0
-        self._recorded_at = -math.inf
-        self._has_advised = False
 
     # Before the folder exists.
 
@@ -125,7 +109,7 @@ class Job:
             self._open()
             with torch.autograd.set_detect_anomaly(trainer.cfg.detect_anomaly):
                 yield
-            self.settle()
+            trainer.meetings.settle()
 
     def _open(self) -> None:
         trainer, cfg, resume = self.trainer, self.trainer.cfg, self.resume
@@ -141,7 +125,6 @@ class Job:
         handler.started = True
         trainer.logs.is_repeating = resume is not None and resume.is_ours
         trainer.logs.step = trainer.global_step + 1
-        self._met = (perf_counter(), trainer.global_step)
         ranks = f" on {comm.get_world_size()} ranks" if trainer.is_distributed else ""
         logger.info(f"Run folder: {folder}  (seed {cfg.seed}, {trainer.device.type}{ranks})")
         logger.info(f"Data: {trainer.feed.describe()}")
@@ -182,7 +165,7 @@ class Job:
             trainer.logs.flush(alone=status == "failed")
             if trainer.logs.dispatcher is not None:
                 trainer.logs.dispatcher.end_progress()
-                self._record(self._earlier.get("status", status) if trainer.cfg.test_only else status)
+                self.record(self._earlier.get("status", status) if trainer.cfg.test_only else status)
                 for line in account.last_lines(trainer, status, self.folder.record["time"]):
                     logger.info(line)
         finally:
@@ -190,9 +173,9 @@ class Job:
         if status != "failed":
             comm.synchronize()  # The launcher ends all ranks as soon as one exits with a signal's status.
 
-    def _record(self, status: str) -> None:
+    def record(self, status: str) -> None:
+        """Bring `run.json` up to date. Rank 0 alone calls this."""
         trainer = self.trainer
-        self._recorded_at = perf_counter()
         best = {"name": trainer.comm_info.get("current_metric_name"), "value": float(trainer.best_metric_value)}
         self.folder.update(
             status=status,
@@ -237,74 +220,3 @@ class Job:
         """Return once this rank's saves are on disk."""
         if hasattr(self, "checkpoints"):
             self.checkpoints.saver.wait()
-
-    # Between steps.
-
-    def after_step(self) -> None:
-        trainer, number, clock_is_due = self.trainer, 0, False
-        if trainer.is_distributed:
-            if trainer.global_step >= self._next_meeting:
-                number, clock_is_due = self._meet()
-        elif self.signals.number or trainer.lane.current[1] - self._met[0] >= _MEETING_SECONDS:
-            number, clock_is_due = self._meet()
-        elif self.checkpoints.goes_by_clock:
-            clock_is_due = self.checkpoints.clock_is_due()
-        self.checkpoints.after_step(clock_is_due)
-        if number:
-            self._stop(number)
-
-    def after_epoch(self) -> None:
-        trainer = self.trainer
-        number, _ = self._meet()
-        trainer.log(
-            trainer.counters.tags() | ({SKIPPED_TAG: trainer.stepper.skipped} if trainer.stepper.skipped else {})
-        )
-        self.checkpoints.after_epoch()
-        if number:
-            self._stop(number)
-
-    def meet_soon(self) -> None:
-        """Meet after this step. All ranks call this together."""
-        self._next_meeting = 0
-
-    def _meet(self) -> tuple[int, bool]:
-        """Returns the signal that any rank has received, and whether a save is due by any rank's clock."""
-        trainer = self.trainer
-        self.settle()
-        now, (then, since) = perf_counter(), self._met
-        steps = max(trainer.global_step - since, 1)
-        notes = [self.signals.number, self.checkpoints.clock_is_due(), (now - then) / steps]
-        notes.append(account.slowdown_by_data(trainer.watchdog.timings))
-        if trainer.is_distributed:
-            notes = comm.all_reduce(torch.tensor(notes, dtype=torch.float64), "max").tolist()
-        self._met = (now, trainer.global_step)
-        self._next_meeting = trainer.global_step + int(
-            min(_MEETING_SECONDS / max(notes[2], 1e-9), 2 * steps, _MOST_STEPS_APART)
-        )
-        if notes[3] >= _SLOWDOWN_WORTH_A_WORD and not self._has_advised and trainer.is_main:
-            self._has_advised = True
-            logger.warning(
-                f"{1 - 1 / notes[3]:.0%} of the time goes on waiting for data. {trainer.feed.remedy(notes[3])}"
-            )
-        if trainer.is_main and now - self._recorded_at >= _RECORD_SECONDS:
-            self._record("running")
-        return int(notes[0]), bool(notes[1])
-
-    def settle(self) -> None:
-        """Bring everything that was put off up to date, or raise what it hid. All ranks call this together."""
-        trainer = self.trainer
-        trainer.stepper.check()
-        trainer.storage.settle()
-        trainer.logs.flush()
-        trainer.counters.add(trainer.feed.events)
-        trainer.feed.events.clear()
-        if comm.any_rank(bool(trainer.counters.pending)):
-            trainer.counters.settle()
-        if hasattr(self, "checkpoints"):
-            self.checkpoints.saver.check()
-
-    def _stop(self, number: int) -> None:
-        self.checkpoints.save()
-        self.wait()
-        logger.info(f"Stopped by {signal.Signals(number).name} after step {self.trainer.global_step}, which is saved.")
-        raise Stopped(number)

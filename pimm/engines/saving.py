@@ -99,7 +99,7 @@ class Checkpointer:
             return
         outer = trainer.lane.current[0]
         trainer.lane.switch("saving")
-        trainer.job.settle()
+        trainer.meetings.settle()
         state = self.state()
         marks = trainer.logs.dispatcher.mark() if trainer.logs.dispatcher else None
         self.saver.save(state, trainer.global_step, names or (), (trainer.save_policy or SavePolicy()).keep_last, marks)

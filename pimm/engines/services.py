@@ -24,6 +24,7 @@ from pimm.writers.buffer import LogBuffer
 
 if TYPE_CHECKING:
     from pimm.engines.job import Job
+    from pimm.engines.meetings import Meetings
 
 
 class TrainerServices:
@@ -50,6 +51,7 @@ class TrainerServices:
     feed: Feed
     logs: LogBuffer
     job: "Job"
+    meetings: "Meetings"
 
     def __init__(self) -> None:
         self.storage = EventStorage()
@@ -125,7 +127,7 @@ class TrainerServices:
         if ema and self.ema is None:
             raise ConfigError("There are no averaged weights. Add dict(type='ModelEMA') to hooks.")
         start = perf_counter()
-        self.job.settle()
+        self.meetings.settle()
         with ExitStack() as stack:
             for part in self.module.modules():
                 stack.callback(setattr, part, "training", part.training)

@@ -7,7 +7,8 @@
     after_train
     close
 
-`assembly.py` builds the parts, `step.py` is the update, and `job.py` looks after the folder, logs and signals.
+`assembly.py` builds the parts, `step.py` is the update, `meetings.py` is "log, save, stop?", and `job.py` opens and
+closes the run's folder.
 """
 
 from collections.abc import Iterable
@@ -170,7 +171,7 @@ class TrainerBase(TrainerServices):
     def _end_step(self) -> None:
         self.logs.end_line(self.comm_info["iter_info"])
         self.comm_info["iter_info"] = ""
-        self.job.after_step()
+        self.meetings.after_step()
 
     def _end_round(self, is_whole: bool) -> None:
         """A round that `max_iter` or a hook cut short keeps its position, so that a longer run can go on inside it."""
@@ -184,7 +185,7 @@ class TrainerBase(TrainerServices):
             self.storage.reset_histories()
         if self.cfg.empty_cache_per_epoch:
             torch.cuda.empty_cache()
-        self.job.after_epoch()
+        self.meetings.after_epoch()
 
     # What a subclass defines.
 

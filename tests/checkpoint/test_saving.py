@@ -3,7 +3,7 @@
 import errno
 import shutil
 import threading
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import numpy as np
 import pytest
@@ -103,6 +103,7 @@ def test_values_come_back_as_they_were(tmp_path):
     state = {
         "numpy": [np.float16(1.5), np.arange(6, dtype=">u2").reshape(2, 3).T, np.array(["é"]), np.bool_(True)],
         "containers": (deque([1], 3), {2}, frozenset("a"), Counter("aab"), OrderedDict(b=1), b"\xff", {(1, 2): None}),
+        "counts": defaultdict(int, a=1),
         "numbers": [2**70, float("inf"), 1j, torch.bfloat16],
     }
     write_file(tmp_path / "file", Snapshotter().take(state)[0])

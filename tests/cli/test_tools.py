@@ -51,6 +51,20 @@ class LateRound(HookBase):
             raise KeyError("late round")
 
 
+class LateCounter(HookBase):
+    def __init__(self, milestones):
+        self.milestones, self.calls = milestones, 0
+
+    def after_step(self):
+        self.calls += 1
+        assert self.calls not in self.milestones
+
+
+class LastRound(HookBase):
+    def before_epoch(self):
+        assert self.trainer.epoch < self.trainer.max_epoch - 1
+
+
 class OwnGenerator(Points):
     def __init__(self, seed):
         super().__init__()
@@ -120,6 +134,7 @@ def test_all_mistakes_are_listed_at_once(capsys):
         ("data = dict(train=dict(type=OwnGenerator, seed=0))", ["state of data.train did not survive"]),
         ("data = dict(train=dict(type=OwnGenerator, seed=None))", ["data.train gives other batches in each run"]),
         ("data = dict(train=dict(type=ForgetfulStream, size=40))", ["state of data.train did not survive"]),
+        ("hooks = [dict(type=LateCounter, milestones=(70, 90)), dict(type=LastRound)]", ["at step 70", "in round 400"]),
         ("model = dict(type=Warming)", ["the model did not survive the resume: calls."]),
         ("model = dict(type=Unseeded)", ["Two straight runs gave different weights"]),
         (

@@ -119,6 +119,13 @@ def test_a_near_miss_that_nothing_reads(caplog):
     assert caplog.messages == ["The config sets 'num_workers', which nothing reads. Did you mean 'num_worker'?"]
 
 
+def test_settings_that_change_nothing(caplog):
+    write("base.py", BASE + "unused = 1\nmax_iter = 5")
+    load_config(write("c.py", "_base_ = 'base.py'\nwidth = 9"), ["unused=2", "amp_dtype=bfloat16", "+mine=1"])
+    assert len(caplog.messages) == 3
+    assert all(words in caplog.text for words in ("sets 'width'", "unused has no effect", "enable_amp is False"))
+
+
 def test_an_untidy_file_reads_like_a_clean_one():
     Path("été x").mkdir()
     Path("été x/C.PY").write_bytes(b"\xef\xbb\xbf\r\n" + BASE.replace("\n", "\r\n\r\n").encode())

@@ -39,6 +39,8 @@ def test_clouds_are_concatenated_and_others_stacked():
     batch = collate_fn(clouds)
     assert batch["offset"].tolist() == [120, 200, 500] and batch["view"]["offset"].tolist() == [1, 2, 3]
     assert batch["coord"].shape == (500, 3) and batch["name"] == ["c120", "c80", "c300"]
+    views = collate_fn([{"global_coord": torch.zeros(n, 3), "global_offset": torch.tensor([n])} for n in (3, 4)])
+    assert views["global_offset"].tolist() == [3, 7]
     stacked = collate_fn([{"image": torch.zeros(2, 2, dtype=torch.uint8), "label": 1}] * 3)
     assert (stacked["image"].shape, stacked["image"].dtype, stacked["label"].tolist()) == (
         (3, 2, 2),
@@ -52,19 +54,22 @@ def test_clouds_are_concatenated_and_others_stacked():
 
 
 class RarelyRandom:
+    def __init__(self, uses_torch):
+        self.uses_torch = uses_torch
+
     def __len__(self):
         return 400
 
     def __getitem__(self, index):
-        draw = {17: random.random, 18: np.random.rand}.get(index, float)
-        return {"value": draw() + torch.rand(()).item()}
+        draw = {17: random.random, 18: np.random.rand, 19: lambda: torch.rand(()).item()}.get(index, float)
+        return {"value": draw() + (torch.rand(()).item() if self.uses_torch else 0)}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
 def test_lazy_seeding_gives_the_same_samples(seed):
-    careful = RarelyRandom()
+    careful = RarelyRandom(seed % 2)
     careful.draws_random = True
-    lazy, eager = (list(TrainLoader(dataset, Batching(8, seed=seed))) for dataset in (RarelyRandom(), careful))
+    lazy, eager = (list(TrainLoader(dataset, Batching(8, seed=seed))) for dataset in (RarelyRandom(seed % 2), careful))
     torch.testing.assert_close(lazy, eager, rtol=0, atol=0)
 
 

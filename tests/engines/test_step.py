@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pimm import HookBase
-from pimm.engines import job
+from pimm.engines import meetings
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import NonFiniteError
 from tests.engines.test_train import Recorder
@@ -133,7 +133,7 @@ class ReadyBatches(HookBase):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("changes", [{}, dict(gradient_accumulation_steps=2, enable_amp=True, amp_dtype="bfloat16")])
 def test_the_fused_step_never_reads_the_device(tmp_path, monkeypatch, changes, device):
-    monkeypatch.setattr(job, "_MEETING_SECONDS", 1e9)
+    monkeypatch.setattr(meetings, "_MEETING_SECONDS", 1e9)
     extra = [dict(type="ModelEMA"), dict(type="GradientNormLogger"), dict(type=ReadyBatches)]
     changes = changes | dict(device=device, model=dict(type=Net, norm=True), hooks=hooks(*extra), clip_grad=0.1)
     changes |= dict(data=dict(train=dict(type=Points, size=80)), epoch=1, scheduler=dict(type="OneCycleLR", max_lr=0.1))

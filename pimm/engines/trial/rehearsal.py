@@ -19,8 +19,8 @@ def integers_of(hook: HookBase) -> dict[str, int]:
 def rehearse(trainer: Any, at_start: Mapping[str, Mapping[str, int]]) -> list[str]:
     """A report of each hook that fails. It spoils the run, so it comes last.
 
-    A hook with a `rehearse` method knows what to do. Any other of the user's is called as if the run had come to its end,
-    and to each number that the hook holds or names, since one of those is its interval. `at_start` has each hook's
+    A hook with a `rehearse` method knows what to do. Any other of the user's is called as if the run had come to its
+    end, and to each number that the hook holds or names, since one of those is its interval. `at_start` has each hook's
     `integers_of` from before the first step: those that have since kept pace with the run are counters, and move too.
     """
     problems = []

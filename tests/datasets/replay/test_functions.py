@@ -68,6 +68,7 @@ def test_joining():
     assert second["inner"]["list"] == second["number"] == [2, 4] and second["inner"]["view_offset"].tolist() == [2, 6]
     assert (first["same"], first["differs"], first["nothing"]) == ("text", ["text 1", "text 3"], None)
     assert concatenate_batches(3, []) == []
+    assert concatenate_batches(2, [{"frame_offset": torch.tensor([7])}] * 2)[0]["frame_offset"].tolist() == [7, 7]
     (pair,) = concatenate_batches(2, [[torch.ones(1), ("a",)], [torch.zeros(2), ("b", "c")]])
     assert pair[0].tolist() == [1, 0, 0] and pair[1] == ["a", "b", "c"]
 

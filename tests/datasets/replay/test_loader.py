@@ -61,20 +61,20 @@ class Plain:
 
 class Stateful:
     def __init__(self, count=7):
-        self.count, self.position, self.reads = count, 0, []
+        self.count, self.position, self.passes, self.reads = count, 0, 0, []
 
     def __iter__(self):
         while self.position < self.count:
             self.reads.append(self.position)
             self.position += 1
-            yield {"x": torch.tensor([self.position - 1.0])}
-        self.position = 0
+            yield {"x": torch.tensor([self.position - 1.0 + 100 * self.passes])}
+        self.position, self.passes = 0, self.passes + 1
 
     def state_dict(self):
-        return {"position": self.position}
+        return {"position": self.position, "passes": self.passes}
 
     def load_state_dict(self, state):
-        self.position = state["position"]
+        vars(self).update(state)
 
 
 def shuffled():
@@ -124,12 +124,12 @@ def test_resume_at_every_position(source, function):
 
     straight = make(1)
     passes = [values(straight) for _ in range(3)]
-    for stop in range(1, len(passes[1]) + 1):
-        with make(1) as first, make(99) as second:
+    for stop in range(len(passes[1]) + 1):
+        with make(1) as first:
             values(first)
-            iterator = iter(first)
-            head = values(iterator, stop)
-            assert "tensor" not in repr(first.state_dict())
+            head = values(first, stop)
+        assert "tensor" not in repr(first.state_dict())
+        with make(99) as second:
             second.load_state_dict(first.state_dict())
             assert [head + values(second), values(second)] == passes[1:]
 
