@@ -12,7 +12,7 @@ closes the run's folder.
 """
 
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -116,8 +116,9 @@ class TrainerBase(TrainerServices):
             self.calls.run("before_step", self.global_step + 1)
 
     def after_backward(self) -> None:
-        if self.calls.phases["after_backward"]:
-            with preserved_rng():  # The optimizer may draw too, and must not notice the hooks.
+        if calls := self.calls.phases["after_backward"]:
+            # The optimizer may draw too, and must not notice the hooks.
+            with preserved_rng() if any(call.seed is not None for call in calls) else nullcontext():
                 self.calls.run("after_backward", self.global_step + 1)
 
     def after_step(self) -> None:
