@@ -2,24 +2,27 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
 
 from pimm.datasets import tally
 from pimm.datasets.batches import MicroBatch
-from pimm.datasets.collate import Collate, build_collate
+from pimm.datasets.collate import Collate, build_collate, collate_fn
 from pimm.datasets.custom import count_samples
 from pimm.datasets.feed import is_stream
 from pimm.datasets.samples import SampleLoader
 from pimm.datasets.stream import SeededStream
 from pimm.datasets.workers import Reader, Workers
 from pimm.utils import comm
-from pimm.utils.seeding import derive_seed, preserved_rng, seed_at, seed_host
+from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at, seed_host
 
 logger = logging.getLogger("pimm")
+
+_CHEAP_SAMPLES_AT_ONCE = 64
+_MODEL_SEED = derive_seed("validation model")
 
 
 class EvalLoader:
@@ -58,7 +61,16 @@ class EvalLoader:
         return min(count, self.most_batches or count)
 
     def batches(self) -> Iterator[MicroBatch]:
-        """This rank's batches. A rank whose share has run out gets fillers, with `samples == 0`."""
+        """This rank's batches. A rank whose share has run out gets fillers, with `samples == 0`.
+
+        The global generators are seeded for each, so that a model that draws in eval mode does not notice the workers.
+        """
+        with closing(self._batches()) as batches:
+            for batch in batches:
+                seed_all(seed_at(_MODEL_SEED, batch.ids[0] if batch.samples else 0))
+                yield batch
+
+    def _batches(self) -> Generator[MicroBatch, None, None]:
         if is_stream(self.dataset):
             yield from itertools.islice(self._stream_batches(), self.most_batches)
             return
@@ -67,21 +79,35 @@ class EvalLoader:
         size, stride = self._size(), self.batch_size * comm.get_world_size()
         starts = (turn * stride + comm.get_rank() * self.batch_size for turn in range(len(self)))
         shares = (range(start, min(start + self.batch_size, size)) for start in starts)
-        reader = Reader.map(self._load, shares, Workers(min(self.num_workers, len(self)) if len(self) > 1 else 0))
+        if self.num_workers and len(self) > 1:
+            reader = Reader.map(self._load, shares, Workers(min(self.num_workers, len(self))))
+        else:
+            reader = Reader.produce(lambda: self._load_each(shares), Workers())
         try:
             yield from reader
         finally:
             reader.close()
 
     def _load(self, share: range) -> MicroBatch:
-        indices, base = share or range(1), derive_seed(self.seed, "evaluation")
-        with _full_precision():
-            _, samples = self._samples.load(indices, base, indices)
-            seed_host(seed_at(base, -1 - indices[0]))
-            data = self.collate(samples)
-        for name, _, note in tally.collect():  # Kept out of the training data's counters.
-            logger.warning(f"Held-out data: {note or name}")
-        return MicroBatch(data, list(share), len(share))
+        return next(self._load_each(iter([share])))
+
+    def _load_each(self, shares: Iterator[range]) -> Iterator[MicroBatch]:
+        """Cheap samples are read for several small batches at once, since each read begins with a seeding."""
+        base, together = derive_seed(self.seed, "evaluation"), max(_CHEAP_SAMPLES_AT_ONCE // self.batch_size, 1)
+        while group := list(itertools.islice(shares, together if self._samples.is_cheap else 1)):
+            indices = [index for share in group for index in share or range(1)]
+            with _full_precision():
+                samples = self._samples.load(indices, base, indices)[1]
+            for share in group:
+                size = len(share) or 1
+                own, samples = samples[:size], samples[size:]
+                if self.collate is not collate_fn:  # The default draws nothing.
+                    seed_host(seed_at(base, -1 - (share[0] if share else 0)))
+                with _full_precision():
+                    data = self.collate(own)
+                for name, _, note in tally.collect():  # Kept out of the training data's counters.
+                    logger.warning(f"Held-out data: {note or name}")
+                yield MicroBatch(data, list(share), len(share))
 
     def _stream_batches(self) -> Iterator[MicroBatch]:
         """A stream splits itself over ranks, so its samples are numbered in turns: rank 0's first, rank 1's first..."""

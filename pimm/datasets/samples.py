@@ -74,6 +74,11 @@ class SampleLoader:
         self._untouched: tuple[float, ...] | None = None
         self._uses_torch = False
 
+    @property
+    def is_cheap(self) -> bool:
+        """Whether the shortcut is in use."""
+        return self._untouched is not None
+
     def load(
         self, indices: Sequence[int], base: int, positions: Sequence[int], replace: bool = True
     ) -> tuple[list[int], list[Any]]:

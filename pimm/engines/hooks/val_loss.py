@@ -15,10 +15,8 @@ from pimm.models.diffusion.scoring import predict_x0
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.events import to_numbers
-from pimm.utils.seeding import derive_seed, seed_all, seed_at
 
 _DRAWING_ARGUMENTS = {"n_viz_sample", "guidance", "num_sampling_step", "fps"}
-_MODEL_SEED = derive_seed("validation model")
 
 
 @HOOKS.register_module()
@@ -109,7 +107,6 @@ class ValLossComputation(EveryNDrawSample):
         dtype, samples = model_dtype(model), 0
         scores: list[Any] = []
         for batch in self.loader.batches():
-            seed_all(seed_at(_MODEL_SEED, batch.ids[0] if batch.samples else 0))
             data = with_captions(model, cast_floats(self.trainer.to_device(batch.data), dtype))
             score = _x0_errors(model, data, batch, sigmas) if sigmas else _loss_and_count(model, data, batch)
             if batch.samples:

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+import torch
 
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError, SampleError
-from tests.clouds import collect, predict, read_clouds, reference_figures, segmentation, write_clouds
+from tests.clouds import Pointwise, collect, predict, read_clouds, reference_figures, segmentation, write_clouds
 from tests.support import config, hooks, rows, run_ranks, train, weights
 
 EVALUATOR = dict(type="SemSegEvaluator", write_cls_iou=True)
@@ -56,6 +57,20 @@ def test_the_figures_are_exact_on_three_ranks(tmp_path):
     root = write_clouds(tmp_path / "data")
     for state, row in run_ranks(3, on_ranks, tmp_path, root)[0]:
         assert_exact(state, row, root, True)
+
+
+class Shuffling(Pointwise):
+    """Draws in eval mode too, as Point Transformer V3 does for the order of its serialisations."""
+
+    def forward(self, batch):
+        return super().forward(batch) + torch.randn(len(batch["feat"]), 3)
+
+
+def test_the_workers_do_not_change_the_figures_of_a_model_that_draws(tmp_path):
+    root = write_clouds(tmp_path / "data")
+    model = segmentation(root)["model"] | dict(backbone=dict(type=Shuffling))
+    first, second = (evaluated(tmp_path / str(n), root, False, model=model, num_worker=n)[1] for n in (0, 1))
+    assert (first["val/loss"], first["val/mIoU"]) == (second["val/loss"], second["val/mIoU"])
 
 
 def test_it_runs_at_steps_and_chooses_the_best(tmp_path):
