@@ -45,8 +45,6 @@ def _combination_problems(values: Mapping[str, Any]) -> list[str]:
         problems.append(f"resume={values['resume']!r} needs save_path (the run's folder) or weight (a checkpoint).")
     if values["use_wandb"] != values["enable_wandb"]:
         problems.append("use_wandb and enable_wandb are synonyms, and differ here. Set one of them only.")
-    if values["weight_ema"] and values["weight"] is None:
-        problems.append("weight_ema=True needs weight, the checkpoint that holds the average.")
     return problems
 
 

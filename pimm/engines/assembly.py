@@ -33,6 +33,8 @@ def assemble(trainer: "TrainerBase", cfg: Any) -> None:
     trainer.lane = trainer.watchdog.lane()
     try:
         _modify_config(trainer)
+        if cfg.weight_ema and cfg.weight is None:  # Not among the config's checks: `pimm test` finds its own weights.
+            raise ConfigError("weight_ema=True needs weight, the checkpoint that holds the average.")
         trainer.job = Job(trainer)
         weakref.finalize(trainer, trainer.job.folder.release)
         trainer.meetings = Meetings(trainer)

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from pimm.datasets.batches import MicroBatch
 from pimm.datasets.collate import build_collate
 from pimm.datasets.evaluation import EvalLoader, batches_of
+from pimm.datasets.nested import map_leaves
+from pimm.datasets.transform.points import checked_inverse
 from pimm.engines.data import dataset_of, eval_loader_of
 from pimm.engines.defaults import default_setup, pick_device
 from pimm.engines.device import to_device
@@ -31,6 +33,8 @@ from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
 TESTERS = Registry("testers")
 
 RESULT_VERSION = 1
+# With the usual views, a cloud's fragments take a hundred times its memory, and each worker holds some clouds ready.
+_MOST_CLOUD_WORKERS = 2
 
 
 def build_tester(cfg: Any, model: nn.Module | None = None) -> Any:
@@ -132,6 +136,31 @@ class ClsTester(TesterBase):
         self.save_prediction("category", [label for _, label in sorted(entries, key=lambda entry: entry[0])])
 
 
+class _Clouds(list[Any]):
+    """Leaves a worker as one tensor per dtype. Each shared tensor holds a file open, and a cloud may have thousands."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = defaultdict(list)
+
+        def hollow(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value.layout is not torch.strided:
+                return value
+            parts[value.dtype].append(value.reshape(-1))
+            return value.to("meta")
+
+        return _refill, (map_leaves(list(self), hollow), {dtype: torch.cat(own) for dtype, own in parts.items()})
+
+
+def _refill(clouds: list[Any], joined: dict[torch.dtype, Tensor]) -> list[Any]:
+    def fill(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_meta:
+            return value
+        own, joined[value.dtype] = joined[value.dtype].tensor_split([value.numel()])
+        return own.view(value.shape)
+
+    return map_leaves(clouds, fill)
+
+
 @TESTERS.register_module()
 class SemSegTester(TesterBase):
     """Sums each point's softmax scores over all fragments of its cloud, and writes `<name>_pred.npy`.
@@ -143,7 +172,7 @@ class SemSegTester(TesterBase):
         dataset = dataset_of(self.cfg, "test", self.model)
         if getattr(dataset, "test_mode", True) is False:
             raise ConfigError("SemSegTester needs data.test.test_mode=True, so that it can cover every point.")
-        return EvalLoader(dataset, 1, self.cfg.num_worker_per_gpu, list, self.cfg.seed)
+        return EvalLoader(dataset, 1, min(self.cfg.num_worker_per_gpu, _MOST_CLOUD_WORKERS), _Clouds, self.cfg.seed)
 
     def test_batch(self, batch: MicroBatch) -> list[Any]:
         return [self._test_cloud(cloud, number) for cloud, number in zip(batch.data, batch.ids or [0], strict=True)]
@@ -153,7 +182,7 @@ class SemSegTester(TesterBase):
         scores = self._scores(cloud, name)
         prediction = scores.argmax(dim=1).cpu()
         if "inverse" in cloud:
-            prediction = prediction[torch.as_tensor(cloud["inverse"]).long()]
+            prediction = prediction[checked_inverse(torch.as_tensor(cloud["inverse"]).long(), "data.test")]
         self.save_prediction(name, prediction)
         labels = cloud.get("origin_segment" if "origin_segment" in cloud else "segment")
         result = ""

@@ -19,19 +19,22 @@ logger = logging.getLogger("pimm")
 
 def load_tested_model(cfg: Any) -> nn.Module:
     """`cfg.model` with every weight loaded. It also settles `cfg.save_path`, if that was left open."""
-    weight = _weight(cfg)
+    weight, is_ema = _weight(cfg)
     if cfg.save_path is None:
         is_in_run = weight.parent.name == "model" and read_record(weight.parent.parent)
         fresh = Path("exp", Path(cfg.filename or "run").stem, comm.broadcast(time.strftime("test-%Y%m%d-%H%M%S")))
         cfg.save_path = str(weight.parent.parent if is_in_run else fresh)
     model = MODELS.build(cfg.model, where="model")
-    load_weights(model, read_weights(weight, cfg.weight_ema, cfg.allow_pickle), strict=True)
-    logger.info(f"Testing {'the average in ' if cfg.weight_ema else ''}{weight}")
+    load_weights(model, read_weights(weight, is_ema, cfg.allow_pickle), strict=True)
+    logger.info(f"Testing {'the average in ' if is_ema else ''}{weight}")
     return model
 
 
-def _weight(cfg: Any) -> Path:
-    """`weight`, or else the run that is at `save_path` or holds the config. Of a run, the best checkpoint."""
+def _weight(cfg: Any) -> tuple[Path, bool]:
+    """The checkpoint, and whether to take its average.
+
+    It is `weight`, or else the run that is at `save_path` or holds the config. Of a run, the best checkpoint.
+    """
     places = [Path(cfg.save_path).expanduser()] if cfg.save_path else []
     places += [Path(cfg.filename).parent] if cfg.filename else []
     run = next((place for place in places if read_record(place)), None)
@@ -40,4 +43,5 @@ def _weight(cfg: Any) -> Path:
     source = run if cfg.weight is None or is_initial else Path(cfg.weight).expanduser()
     if source is None:
         raise ConfigError("There is nothing to test. Pass --options weight=<a checkpoint, or a run's folder>.")
-    return CheckpointStore(source / "model").named(BEST) or find_checkpoint(source)
+    is_ema = cfg.weight_ema and ("weight_ema" in cfg._cli_options or cfg.weight is None or not is_initial)
+    return CheckpointStore(source / "model").named(BEST) or find_checkpoint(source), is_ema

@@ -1,5 +1,8 @@
+import copy
 import csv
 import json
+import os
+import resource
 
 import numpy as np
 import pytest
@@ -11,6 +14,8 @@ from pimm.engines.test import build_tester
 from pimm.utils.errors import ConfigError
 from tests.clouds import NAMES, collect, predict, read_clouds, reference_figures, segmentation, write_clouds
 from tests.support import Points, config, hooks, run_ranks, train
+
+THIN = dict(type="GridSample", grid_size=0.5, return_inverse=True)
 
 
 @pytest.fixture
@@ -52,7 +57,7 @@ def test_views_voxels_and_crops_cover_every_point(tmp_path, root, batch_size_tes
 
 
 def test_a_thinned_cloud_is_mapped_back_through_inverse(tmp_path, root):
-    thinning = [dict(type="Copy"), dict(type="GridSample", grid_size=0.5, return_inverse=True)]
+    thinning = [dict(type="Copy"), THIN, dict(type="ShufflePoint")]
     figures = run_tester(tmp_path / "out", root, dict(transform=thinning))
     clouds, state = read_clouds(root, "test"), read_weights(tmp_path / "run")
     predictions = [np.load(tmp_path / f"out/result/{name}_pred.npy") for name in clouds]
@@ -86,6 +91,30 @@ def test_softmax_scores_are_summed_and_labels_are_optional(tmp_path):
     assert np.load(tmp_path / "out/result/a_pred.npy").tolist() == [1]
 
 
+class ManyVotes(Votes):
+    """Fragments too large for a worker's pipe, which torch shares through one open file each."""
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        rows = torch.arange(20_000)
+        logits = torch.nn.functional.one_hot((rows + index) % 2).float()
+        fragment = dict(index=rows, logits=logits, offset=torch.tensor([len(rows)]), condition="indoor")
+        return dict(name=index, fragment_list=[copy.deepcopy(fragment) for _ in range(40)])
+
+
+def test_a_cloud_may_have_more_fragments_than_the_process_may_open_files(tmp_path):
+    cfg = config(tmp_path / "out", num_worker=1, data=dict(train=dict(type=Points), test=dict(type=ManyVotes)))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 60, limits[1]))
+    try:
+        build_tester(cfg, Voter()).test()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert np.load(tmp_path / "out/result/1_pred.npy").tolist() == [1, 0] * 10_000
+
+
 def classify(folder):
     data = dict(num_classes=3, train=dict(type=Points), test=dict(type=Points, size=7))
     trainer = train(folder, data=data, test=dict(type="ClsTester"), batch_size_test=4)
@@ -114,13 +143,13 @@ def test_both_testers_count_each_sample_once_on_two_ranks(tmp_path, root):
 
 @pytest.mark.parametrize("is_ema", [False, True])
 def test_the_command_tests_a_run_from_its_own_config(tmp_path, root, is_ema):
-    options = ["--options", "weight=run", "weight_ema=True"] if is_ema else []
+    options = ["--options", "weight_ema=True"] if is_ema else []
     assert main(["test", "--config-file", "run/config.py", *options]) == 0
     assert_covers_every_point(tmp_path / "run", root, read_weights(tmp_path / "run", ema=is_ema))
 
 
 def test_a_fine_tuned_run_is_tested_and_not_its_start(tmp_path, root):
-    train(tmp_path / "tuned", **segmentation(root, weight=str(tmp_path / "run")))
+    train(tmp_path / "tuned", **segmentation(root, weight=str(tmp_path / "run"), weight_ema=True))
     assert main(["test", "--config-file", "tuned/config.py"]) == 0
     assert_covers_every_point(tmp_path / "tuned", root, read_weights(tmp_path / "tuned"))
 
@@ -130,6 +159,10 @@ def test_a_fine_tuned_run_is_tested_and_not_its_start(tmp_path, root):
     [
         (dict(test_mode=False, test_cfg=None), "test_mode=True"),
         (dict(test_cfg=dict(post_transform=collect())), "no 'index'"),
+        (
+            dict(transform=[dict(type="Copy"), THIN, dict(type="SphereCrop", point_max=4)]),
+            "drops points after the GridSample",
+        ),
         (
             dict(test_cfg=dict(voxelize=dict(type="GridSample", grid_size=0.5), post_transform=collect("index"))),
             "No fragment holds 52 of the 60 points of 'scene0'",

@@ -62,17 +62,16 @@ class GridSample:
         voxels, origin = self._voxels(sample)
         order, starts = _group(voxels)
         counts = np.diff(starts, append=len(order))
+        shared = {"min_coord": (origin * self.grid_size).T} if self.return_min_coord else {}
         if self.return_inverse:
-            sample["inverse"] = np.empty(len(order), dtype=np.int64)
-            sample["inverse"][order] = np.repeat(np.arange(len(starts)), counts)
-        if self.return_min_coord:
-            sample["min_coord"] = (origin * self.grid_size).T
+            shared["inverse"] = np.empty(len(order), dtype=np.int64)
+            shared["inverse"][order] = np.repeat(np.arange(len(starts)), counts)
         if self.mode == "train":
             picks = (np.random.random(len(starts)) * counts).astype(np.int64)
-            return self._keep(sample, voxels, order.take(starts + picks))
+            return self._keep(sample, voxels, order.take(starts + picks)) | shared
         if "index" not in sample or "index" not in point_keys(sample):
             set_per_point(sample, "index", np.arange(len(order)))
-        return [self._keep(sample, voxels, order.take(starts + turn % counts)) for turn in range(counts.max())]
+        return [self._keep(sample, voxels, order.take(starts + turn % counts)) | shared for turn in range(counts.max())]
 
     def _voxels(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         """The points' voxels (axes, N), counted from 0, and the voxel (axes, 1) that became 0."""

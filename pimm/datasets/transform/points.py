@@ -31,7 +31,10 @@ def set_per_point(sample: Sample, key: str, values: np.ndarray) -> None:
 
 
 def select_points(sample: Sample, rows: np.ndarray) -> Sample:
-    """A new sample with these rows (integers) of every key in `index_valid_keys`. Other entries are shared."""
+    """A new sample with these rows (integers) of every key in `index_valid_keys`. Other entries are shared.
+
+    An `inverse` follows its points to their new rows, and becomes -1 for those that were dropped.
+    """
     selected = dict(sample)
     size = len(sample["coord"])
     for key in point_keys(sample):
@@ -40,7 +43,21 @@ def select_points(sample: Sample, rows: np.ndarray) -> Sample:
             if len(values) != size:
                 raise ValueError(f"{describe(sample)} has {size} points, but {len(values)} rows of {key!r}.")
             selected[key] = values.take(rows, axis=0) if isinstance(values, np.ndarray) else values[rows]
+    if np.ndim(sample.get("inverse")) == 1 and "inverse" not in point_keys(sample):
+        places = np.full(size + 1, -1)  # The spare last place keeps -1 as it is.
+        places[:size][rows] = np.arange(len(rows))
+        selected["inverse"] = places[sample["inverse"]]
     return selected
+
+
+def checked_inverse(inverse: torch.Tensor, source: str) -> torch.Tensor:
+    """`inverse`, if it reaches a kept point from every original one."""
+    if (inverse < 0).any():
+        raise ConfigError(
+            f"{source}: a transform drops points after the GridSample that made 'inverse', so some labels have no "
+            "prediction. Remove it, or move it before Copy."
+        )
+    return inverse
 
 
 def describe(sample: Sample) -> str:

@@ -84,6 +84,15 @@ class ModelEMA(HookBase):
             # A mask of -inf is a constant, and averaging would turn it into NaN.
             elif isinstance(tensor, nn.Parameter) or _local(tensor).isfinite().all():
                 self._track(slot)
+        if self._frozen:
+            self.trainer.optimizer.register_step_pre_hook(lambda *_: self._thaw())
+
+    def _thaw(self) -> None:
+        """Start the average of each weight that has begun to train, from the value that it had while frozen."""
+        for slot in [slot for slot in self._frozen if slot.table[slot.key].requires_grad]:
+            self._reshard()
+            self._frozen = [other for other in self._frozen if other is not slot]
+            self._track(slot)
 
     def _track(self, slot: _Slot) -> None:
         tensor = slot.table[slot.key].detach()
@@ -102,9 +111,7 @@ class ModelEMA(HookBase):
     @torch.no_grad()
     def _update(self) -> None:
         self._reshard()
-        for slot in [slot for slot in self._frozen if slot.table[slot.key].requires_grad]:
-            self._frozen = [other for other in self._frozen if other is not slot]
-            self._track(slot)
+        self._thaw()
         self.updates += 1
         _lerp(*self._tensors(), 1 - self.beta(self.updates))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from pimm.datasets.batches import MicroBatch
 from pimm.datasets.evaluation import EvalLoader, batches_of
 from pimm.datasets.samples import sample_name
+from pimm.datasets.transform.points import checked_inverse
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
 from pimm.engines.inference import wants_ema
@@ -125,7 +126,7 @@ def _collate_with_ends(collate: Any, samples: list[Any]) -> Any:
 
 def _batch_inverse(inputs: Any) -> Tensor:
     """`inverse` counts from the start of each point's own cloud. This counts from the start of the batch."""
-    inverse, offset = inputs["inverse"], inputs.get("offset")
+    inverse, offset = checked_inverse(inputs["inverse"], "data.val"), inputs.get("offset")
     if offset is None or len(offset) == 1:
         return inverse
     ends = inputs.get("inverse_offset", inputs.get("origin_offset"))

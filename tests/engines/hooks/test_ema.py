@@ -109,6 +109,13 @@ class Thaw(HookBase):
         self.trainer.module.frozen.requires_grad_(self.trainer.global_step >= 2)
 
 
+def test_the_average_of_a_weight_that_thaws_starts_from_its_frozen_value(tmp_path):
+    own = [dict(type="ModelEMA", decay=0.6), dict(type=Thaw), Call(lambda t: t.module.frozen.bias.detach().clone())]
+    trainer = train(tmp_path / "run", model=dict(type=Mixed), hooks=own, max_iter=3)
+    _, frozen, moved = trainer.hooks[-1].results
+    torch.testing.assert_close(averaged(trainer)["frozen.bias"], 0.6 * frozen + 0.4 * moved)
+
+
 @pytest.mark.parametrize("step", [1, 4])
 def test_a_weight_that_thaws_is_averaged_and_resumed(tmp_path, step):
     changes = dict(model=dict(type=Mixed), hooks=hooks(dict(type="ModelEMA", decay=0.6), dict(type=Thaw)))
@@ -196,6 +203,8 @@ def test_weight_ema_starts_a_run_from_the_average(tmp_path):
     train(tmp_path / "plain")
     with pytest.raises(ConfigError, match="no averaged weights"):
         build_trainer(config(tmp_path / "c", weight=str(tmp_path / "plain"), weight_ema=True))
+    with pytest.raises(ConfigError, match="weight_ema=True needs weight"):
+        build_trainer(config(tmp_path / "d", weight_ema=True))
 
 
 @pytest.mark.parametrize(
