@@ -5,7 +5,6 @@ The source sleeps four times as long for a batch as a step takes. The clock stop
 
 import argparse
 import gzip
-import statistics
 import time
 from functools import cache
 from pathlib import Path
@@ -15,7 +14,7 @@ import torch
 from torch import nn
 
 from benchmarks.growth import train
-from benchmarks.harness import quiet_folder
+from benchmarks.harness import quiet_folder, report
 from pimm import HookBase
 
 BATCH = 128
@@ -84,6 +83,13 @@ def curve(args, seed, delay, replay, max_iter=10_000):
         return train(folder, **shared, data=data, seed=seed, max_iter=max_iter, hooks=hooks).hooks[0].points
 
 
+def first_at(level, points):
+    """(step, seconds) of the first evaluation at or above `level`."""
+    return next(
+        (50 * count, seconds) for count, (seconds, accuracy) in enumerate(points, 1) if accuracy >= level - 1e-9
+    )
+
+
 def draw(curves, target, path):
     from matplotlib.figure import Figure
 
@@ -112,16 +118,16 @@ def main(argv=None):
     warm = curve(args, 0, 0, None, max_iter=250)
     step = (warm[-1][0] - warm[0][0]) / 200
     print(f"\nA step takes {step * 1e3:.1f} ms, and the source sleeps {4 * step * 1e3:.1f} ms for a batch of {BATCH}.")
-    replay = dict(cache_size=128, concat_size=2, augment=dict(type="duplicate_batches", n=4))
-    curves, ratios = {"no replay": [], "replay, factor 4": []}, []
+    replay = dict(cache_size=256, concat_size=4, augment=dict(type="duplicate_batches", n=4))
+    curves = {"no replay": [], "replay, factor 4": []}
     for seed in range(args.seeds):
-        plain, echoed = (curve(args, seed, 4 * step, own) for own in (None, replay))
-        for runs, points in zip(curves.values(), (plain, echoed), strict=True):
-            runs.append(points)
-        ratios.append(plain[-1][0] / echoed[-1][0])
-        ends = (f"{own[-1][1]:.1%} after {50 * len(own)} steps and {own[-1][0]:.1f} s" for own in (plain, echoed))
-        print(f"  seed {seed}: {', and with replay '.join(ends)}: {ratios[-1]:.2f}x sooner", flush=True)
-    print(f"  The median is {statistics.median(ratios):.2f}x sooner.  [aim: 3x]")
+        for runs, own in zip(curves.values(), (None, replay), strict=True):
+            runs.append(curve(args, seed, 4 * step, own))
+    for level in (args.target - 0.04, args.target - 0.02, args.target):
+        firsts = {name: [first_at(level, points) for points in runs] for name, runs in curves.items()}
+        seconds = {name: [own[1] for own in runs] for name, runs in firsts.items()}
+        report(f"How much sooner the test accuracy reaches {level:.0%}", seconds, "3x", speed=True)
+        print(f"  Steps: { ({name: [own[0] for own in runs] for name, runs in firsts.items()}) }")
     if args.plot:
         draw(curves, args.target, args.plot)
 

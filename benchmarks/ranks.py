@@ -14,13 +14,20 @@ from benchmarks.workload import MLP, from_first_forward, ready_batches
 from pimm.utils import comm
 
 
+class Counted(MLP):
+    """With `loss_count`, the ranks must also exchange their counts, which the hand-written loop does not."""
+
+    def forward(self, batch):
+        return super().forward(batch) | {"loss_count": len(batch["y"])}
+
+
 def by_hand(batches):
     model = MLP()
     return from_first_forward(model, partial(loops.bare, DistributedDataParallel(model), batches))
 
 
-def in_pimm(batches):
-    model = MLP()
+def in_pimm(batches, kind):
+    model = kind()
     with quiet_folder() as folder:
         return from_first_forward(model, partial(loops.pimm, model, batches, 1, comm.broadcast(folder)))
 
@@ -29,7 +36,8 @@ def rank_main(rank, store, args):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}/store", rank=rank, world_size=2)
     batches = ready_batches(args.steps)
-    seconds = compare({"by hand": partial(by_hand, batches), "pimm": partial(in_pimm, batches)}, args.rounds)
+    rivals = {"by hand": partial(by_hand, batches), "pimm": partial(in_pimm, batches, MLP)}
+    seconds = compare(rivals | {"pimm, with loss_count": partial(in_pimm, batches, Counted)}, args.rounds)
     if rank == 0:
         report("Step on two ranks", seconds, "at most 1.15x")
     comm.leave()

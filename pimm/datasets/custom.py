@@ -64,6 +64,7 @@ class CustomFeed(Feed):
         # Taking an item from a list runs no code that could draw a random number.
         may_draw, alone = type(self.loader) not in (list, tuple), comm.get_world_size() == 1
         stated = self.steps_per_epoch and self.steps_per_epoch // self.passes
+        totals = None if may_draw or alone else self._samples_by_step(stated or 0)
         for number in itertools.count(first):
             if may_draw:
                 seed_host(seed_at(base, number + 1))
@@ -79,6 +80,8 @@ class CustomFeed(Feed):
             is_whole = len(own.micro_batches) == self.accumulation
             if alone:
                 step = own if is_whole or (own.micro_batches and number == 0) else None
+            elif totals is not None:
+                step = Step(own.micro_batches, totals[number]) if number < len(totals) else None
             else:
                 step = agree(own if is_whole else None)
             if step is None or number == stated:
@@ -87,6 +90,11 @@ class CustomFeed(Feed):
                 self.events += [("dropped_samples", own.samples, None)] if own.samples else []
                 return
             yield step
+
+    def _samples_by_step(self, steps: int) -> list[int]:
+        """The ranks can add up a list's samples in advance, and need not ask each other at every step."""
+        counts = torch.tensor([count_samples(batch) for batch in self.loader[: steps * self.accumulation]])
+        return comm.all_reduce(counts.reshape(steps, -1).sum(1)).tolist()
 
     def _open(self, seed: int) -> Iterator[Any]:
         seed_host(seed)

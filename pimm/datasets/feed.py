@@ -51,6 +51,8 @@ class Feed:
 
     #: False where the number of steps that the config implies cannot be worked out, so that `max_iter` must give it.
     is_bounded = True
+    #: False where `Step.samples` may include samples that loading then drops.
+    counts_samples = True
     _has_noted_length = False
 
     def __init__(self, dataset: Any) -> None:

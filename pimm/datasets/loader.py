@@ -131,6 +131,7 @@ class TrainLoader(Feed):
         self.batch_size = batching.per_rank
         self.fetcher = StepFetcher(dataset, batching)
         self.steps_per_epoch = self.fetcher.steps_per_pass * batching.passes
+        self.counts_samples = batching.packing is None
         self.epoch = 0
         self._reader: Reader | None = None
         self._next = -1

@@ -17,7 +17,7 @@ _NOTES_SHOWN = 20
 def _merged(events: list[tuple[str, int, str | None]]) -> list[tuple[str, int, str | None]]:
     """One event per name, and those with a note that may still be shown."""
     totals: Counter[str] = Counter()
-    noted = []
+    noted: list[tuple[str, int, str | None]] = []
     for name, amount, note in events:
         if note and (name == BAD_SAMPLES or len(noted) < _NOTES_SHOWN):
             noted.append((name, amount, note))

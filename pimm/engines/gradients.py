@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Totals:
     """Numbers or, where the step does not wait for the device, tensors."""
 
-    loss: Any  # The mean over the global batch.
+    loss: Any  # The mean over the global batch. None where one that is not finite shows in the gradient.
     count: Any  # The global batch's count.
     share: Any  # This rank's count over the mean count of a rank.
     correction: Any  # What the gradients are yet to be multiplied by, if anything.
@@ -75,6 +75,10 @@ class Accumulator:
         self.world_size = comm.get_world_size()
         #: A power of two, so that dividing by it and multiplying again is exact.
         self.reference: float | None = None
+        #: Whether the model states no `loss_count`, as the ranks found along with the reference.
+        self.counts_samples = False
+        self._is_on_gloo = self.world_size > 1 and trainer.device.type == "cpu"
+        self._own_loss = 0.0
         self._uses_autocast = trainer.cfg.enable_amp
         self._no_sync = getattr(trainer.model, "no_sync", nullcontext)
 
@@ -143,25 +147,46 @@ class Accumulator:
                 counts.append(count)
                 loss_sum = loss_sum + _times(loss.item() if waits else loss, count)
                 if self.reference is None and waits:
-                    self._set_reference(count)
-                if is_last and self.world_size > 1:  # Travels while the backward runs.
+                    self._set_reference(count, "loss_count" in outputs)
+                weight = count / (self.reference or 1.0)
+                if self._knows_total(outputs, waits):
+                    weight = weight if math.isfinite(loss_sum) else math.nan  # The gradient tells the other ranks.
+                elif is_last and self.world_size > 1:  # Travels while the backward runs.
                     totals = self._stack([loss_sum, sum(counts), bool(trainer.job.signals.number)])
                     exchange = dist.all_reduce(totals, async_op=True)
-                weight = count / (self.reference or 1.0)
                 self._backward(loss if isinstance(weight, float) and weight == 1 else loss.float() * weight, count)
         own = total = sum(counts)
+        self._publish(results, counts, mean := _over(loss_sum, own))
         if exchange is not None:
             exchange.wait()
             loss_sum, total, signalled = totals.tolist() if waits else totals.float().unbind()
+            mean = _over(loss_sum, total)
             if waits and signalled:
                 trainer.meetings.meet_soon()
-        mean = _over(loss_sum, total)
-        self._publish(results, counts, mean)
+        elif self.world_size > 1:
+            mean, total = None, trainer.step_samples
+            self._own_loss = loss_sum
         share = _over(own * self.world_size, total) if self.world_size > 1 else (own > 0) * 1
         return Totals(mean, total, share, _over((self.reference or 1.0) * self.world_size, total))
 
-    def _set_reference(self, count: float) -> None:
-        mean = float(comm.all_reduce(torch.tensor(float(count)))) / self.world_size
+    def _knows_total(self, outputs: Any, waits: bool) -> bool:
+        """Whether the count is that of the step's samples. Over gloo, asking would cost as much as a small gradient."""
+        trainer = self.trainer
+        if not (self.counts_samples and waits and trainer.feed.counts_samples and self._is_on_gloo):
+            return False
+        if "loss_count" in outputs:
+            raise ValueError(
+                "The model returns 'loss_count', which it did not at the first step. On several ranks, always return it."
+            )
+        return True
+
+    def loss_is_finite(self) -> bool:
+        """For `Totals` without a loss. All ranks call this together."""
+        return not comm.any_rank(not math.isfinite(self._own_loss))
+
+    def _set_reference(self, count: float, is_stated: bool) -> None:
+        total, stated = comm.all_reduce(torch.tensor([count, is_stated], dtype=torch.float64)).tolist()
+        mean, self.counts_samples = total / self.world_size, bool(total and not stated)
         self.reference = 2.0 ** round(math.log2(mean)) if mean else None
 
     def _stack(self, values: list[Any]) -> torch.Tensor:
@@ -173,7 +198,7 @@ class Accumulator:
         return torch.stack([part.double() for part in parts])
 
     def _publish(self, results: list[Any], counts: list[Any], loss: Any) -> None:
-        """The first micro-batch's outputs, with each scalar averaged over the step and the loss over the ranks too."""
+        """The first micro-batch's outputs, with each scalar averaged over this rank's part of the step."""
         merged = dict(results[0])
         if len(results) > 1:
             for key in dict.fromkeys(key for outputs in results for key in outputs if key != "loss"):
@@ -182,6 +207,6 @@ class Accumulator:
                     merged[key] = sum(counts)
                 elif pairs:
                     merged[key] = _over(sum(_times(*pair) for pair in pairs), sum(n for _, n in pairs))
-        merged["loss"] = loss if isinstance(loss, torch.Tensor) else torch.full((), loss, device=self.trainer.device)
+            merged["loss"] = loss if torch.is_tensor(loss) else torch.full((), loss, device=self.trainer.device)
         self.trainer.micro_outputs = results
         self.trainer.comm_info["model_output_dict"] = merged

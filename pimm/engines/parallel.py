@@ -39,7 +39,7 @@ def wrap(model: nn.Module, cfg: Any, device: torch.device) -> nn.Module:
         if cfg.parallel.get("strategy", "ddp") == "fsdp2":
             model = _shard(model, cfg.parallel.get("wrap"), device)
         else:
-            model = _replicate(model.to(device), cfg.find_unused_parameters, device)
+            model = _replicate(model.to(device), cfg, device)
     elif mesh_of(model) is None:
         model = model.to(device)
     if cfg.compile is False:
@@ -72,14 +72,14 @@ class _FixedBuckets:
         return getattr(self._reducer, name)
 
 
-def _replicate(model: nn.Module, find_unused: bool, device: torch.device) -> nn.Module:
+def _replicate(model: nn.Module, cfg: Any, device: torch.device) -> nn.Module:
     ddp = DistributedDataParallel(
         model,
         device_ids=[device.index] if device.type == "cuda" else None,
-        find_unused_parameters=find_unused,
+        find_unused_parameters=cfg.find_unused_parameters,
         gradient_as_bucket_view=True,
     )
-    if device.type == "cpu" and comm.get_world_size() > 2:
+    if (device.type == "cpu" or cfg.deterministic) and comm.get_world_size() > 2:
         ddp.reducer = _FixedBuckets(ddp.reducer)  # type: ignore[assignment]
     return ddp
 

@@ -73,6 +73,8 @@ class TrainerServices:
         #: Each micro-batch's outputs and its number of samples, which is 0 for a filler.
         self.micro_outputs: list[Any] = []
         self.micro_samples: list[int] = []
+        #: The step's samples over all ranks.
+        self.step_samples = 0
         #: This rank's weight in the step's figures, and in the round's means, which leave a faulty step out.
         self.step_share: Any = 1
         self.mean_share: Any = 1

@@ -114,9 +114,11 @@ class Stepper:
         trainer = self.trainer
         if not totals.count:
             return False
-        loss_is_finite = math.isfinite(totals.loss)
+        loss_is_finite = totals.loss is None or math.isfinite(totals.loss)
         if loss_is_finite and not self._check.on_host(gradients):
             return True
+        if totals.loss is None:
+            loss_is_finite = self.accumulate.loss_is_finite()
         if loss_is_finite and trainer.scaler is not None and trainer.scaler.get_scale() > _LEAST_SCALE:
             return False  # An ordinary fp16 overflow.
         what, step = "gradient" if loss_is_finite else "loss", trainer.global_step + 1
@@ -162,7 +164,9 @@ class Stepper:
         self.skipped += self._flag.check()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped": self.skipped, "reference": self.accumulate.reference, "is_warm": self._is_warm}
+        weighting = {"reference": self.accumulate.reference, "counts_samples": self.accumulate.counts_samples}
+        return {"skipped": self.skipped, "is_warm": self._is_warm, **weighting}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skipped, self.accumulate.reference, self._is_warm = state["skipped"], state["reference"], state["is_warm"]
+        self.skipped, self._is_warm = state["skipped"], state["is_warm"]
+        self.accumulate.reference, self.accumulate.counts_samples = state["reference"], state["counts_samples"]

@@ -90,7 +90,7 @@ class TrainerBase(TrainerServices):
                 self.lr = self.optimizer.param_groups[0]["lr"]
                 seed_all(seed_at(self._model_seed, self.global_step))
                 self.run_step()
-                self._count_step(step)
+                self._count_step()
                 self.after_step()
                 self._end_step()
             else:
@@ -148,7 +148,7 @@ class TrainerBase(TrainerServices):
         self.model.train()
 
     def _begin_step(self, step: Step) -> None:
-        self._micro_batches, self.micro_samples, batches = step.micro_batches, [], []
+        self._micro_batches, self.step_samples, self.micro_samples, batches = step.micro_batches, step.samples, [], []
         for part in step.micro_batches:
             self.micro_samples.append(part.samples)
             batches.append(self.upload(part.data))
@@ -163,11 +163,11 @@ class TrainerBase(TrainerServices):
         self._first_batch = batches[0]
         self.step_skipped = False
 
-    def _count_step(self, step: Step) -> None:
+    def _count_step(self) -> None:
         self.global_step += 1
         self.steps_in_round += 1
         self.updates += not self.step_skipped
-        self.samples_seen += step.samples
+        self.samples_seen += self.step_samples
 
     def _end_step(self) -> None:
         self.logs.end_line(self.comm_info["iter_info"])

@@ -7,6 +7,8 @@ import torch
 
 from pimm import HookBase
 from pimm.checkpoint.weights import read_weights
+from pimm.datasets.collate import collate_fn
+from pimm.engines.train import Trainer
 from pimm.utils import comm
 from pimm.utils.errors import CheckpointError, ConfigError, NonFiniteError
 from tests.engines.test_resume import BUSY, Counting
@@ -24,6 +26,7 @@ from tests.support import (
 )
 
 FSDP2 = dict(parallel=dict(strategy="fsdp2"))
+UNCOUNTED = dict(model=dict(type=Net, counted=False))
 # Most samples have no target, so that some ranks, some micro-batches and one whole step have a count of 0.
 UNEVEN = dict(
     data=dict(train=dict(type=Points, size=26, augment=True, empty=range(18)), val=dict(type=Points, size=5)),
@@ -58,12 +61,17 @@ def assert_same_rows(first, second):
         (2, {}),
         (3, dict(gradient_accumulation_steps=2)),
         (2, FSDP2),
+        (
+            3,
+            UNCOUNTED
+            | dict(gradient_accumulation_steps=2, data=UNEVEN["data"] | dict(train=dict(type=Points, size=7))),
+        ),
         (3, FSDP2 | dict(gradient_accumulation_steps=2)),
         (2, dict(data=dict(train=dict(type=Points, size=1), val=dict(type=Points, size=1)))),
         (2, FSDP2 | dict(data=dict(train=dict(type=Points, size=1), val=dict(type=Points, size=1)))),
         (2, dict(optimizer=dict(type="AdamW", fused=True), data=UNEVEN["data"] | dict(train=dict(type=Points)))),
     ],
-    ids=["ddp", "ddp-3", "fsdp2", "fsdp2-3", "empty-share", "fsdp2-empty-share", "fused"],
+    ids=["ddp", "ddp-3", "fsdp2", "uncounted", "fsdp2-3", "empty-share", "fsdp2-empty-share", "fused"],
 )
 def test_several_ranks_equal_one(tmp_path, ranks, changes):
     results = run_ranks(ranks, trained, tmp_path / "many", UNEVEN | changes)
@@ -78,7 +86,7 @@ def resumes(path, changes):
     assert_resumes_everywhere(path, steps=[1, 3, 4], **changes)
 
 
-@pytest.mark.parametrize(("ranks", "changes"), [(2, {}), (2, FSDP2), (3, dict(batch_size=6, epoch=3))])
+@pytest.mark.parametrize(("ranks", "changes"), [(2, {}), (2, FSDP2), (3, UNCOUNTED | dict(batch_size=6, epoch=3))])
 def test_resume_is_exact(tmp_path, ranks, changes):
     run_ranks(ranks, resumes, tmp_path, BUSY | changes)
 
@@ -154,9 +162,9 @@ def poisoned(path, changes):
     return str(caught.value), weights(train(path / "skip", **changes, data=data, on_nonfinite="skip"))
 
 
-@pytest.mark.parametrize("changes", [{}, FSDP2], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize("changes", [{}, FSDP2, UNCOUNTED], ids=["ddp", "fsdp2", "uncounted"])
 def test_a_nan_on_one_rank_reaches_all(tmp_path, changes):
-    results, alone = run_ranks(2, poisoned, tmp_path / "many", changes), poisoned(tmp_path / "one", {})
+    results, alone = run_ranks(2, poisoned, tmp_path / "many", changes), poisoned(tmp_path / "one", changes)
     assert results[0][0] == results[1][0] == alone[0]
     assert_same(results[1][1], alone[1], tolerance=1e-5)
     assert_same_rows(tmp_path / "many/skip", tmp_path / "one/skip")
@@ -175,6 +183,20 @@ def test_any_rank_may_log(tmp_path):
     assert rows(tmp_path / "many")[1] == {"step": 2, "rank": 0.5, "only/0": 2, "only/1": 2}
     assert rows(tmp_path / "many")[-1]["data/bad_samples"] == 2
     assert_same(result, train(tmp_path / "one", **changes), tolerance=1e-5)
+
+
+class Listed(Trainer):
+    def build_train_loader(self):
+        """Two ranks split each batch of 4 into 1 and 3, and one of them has a batch too many."""
+        share = [[slice(4)], [slice(1), slice(1, 4)]][comm.get_world_size() - 1][comm.get_rank()]
+        batches = [collate_fn([Points()[index] for index in range(at, at + 4)[share]]) for at in (0, 4, 8)]
+        return batches + batches[: comm.get_rank()]
+
+
+def test_ready_batches_of_unequal_size(tmp_path):
+    changes = UNCOUNTED | dict(train=dict(type=Listed))
+    assert_same(run_ranks(2, trained, tmp_path / "two", changes)[0], train(tmp_path / "one", **changes), 1e-5)
+    assert rows(tmp_path / "two")[-1]["train/loss"] == pytest.approx(rows(tmp_path / "one")[-1]["train/loss"])
 
 
 def refusals(path):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from pimm import HookBase
+from pimm.checkpoint.weights import read_weights
 from pimm.config import load_config
 from pimm.engines.train import Trainer, build_trainer
 from pimm.utils.errors import CheckpointError, ConfigError
@@ -104,6 +105,9 @@ BUSY = dict(
     clip_grad=1.0,
     hooks=hooks(dict(type=Drift), dict(type="ClsEvaluator")),
 )
+
+
+STORED = BUSY | dict(model=dict(type=Net), hooks=hooks(dict(type="ModelEMA"), dict(type="ClsEvaluator"), keep_last=1))
 
 
 def test_every_step(tmp_path):
@@ -281,11 +285,15 @@ def test_a_pointcept_checkpoint_resumes_at_its_round(tmp_path):
     assert_same(train(tmp_path / "b", resume=True, weight=str(tmp_path / "theirs.pth")), train(tmp_path / "c"))
 
 
-def test_format_1_still_resumes(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "data/run_format_1", tmp_path / "old")
-    resumed = train(tmp_path / "old", **BUSY, resume=True)
+@pytest.mark.parametrize("name", ["run_format_1", "sharded_run_format_1"])
+def test_stored_runs_still_resume(tmp_path, name):
+    """Each was stopped after step 4 of `STORED`, the sharded one on two ranks. Never write them again."""
+    shutil.copytree(Path(__file__).parents[1] / "data" / name, tmp_path / "old")
+    resumed, straight = train(tmp_path / "old", **STORED, resume=True), train(tmp_path / "new", **STORED)
     assert resumed.start_epoch == 1
-    assert_same(resumed, train(tmp_path / "new", **BUSY), tolerance=1e-4)
+    assert_same(resumed, straight, tolerance=1e-4)
+    assert_same(*(read_weights(tmp_path / run, ema=True) for run in ("old", "new")), tolerance=1e-4)
+    assert rows(tmp_path / "old")[-1] == pytest.approx(rows(tmp_path / "new")[-1], rel=1e-4)
     assert [row["step"] for row in rows(tmp_path / "old")] == [1, 2, 3, 4, 5, 6]
 
 
