@@ -1,12 +1,18 @@
 """Brings any image to upright 8-bit RGB."""
 
 import io
+import re
 from typing import Any
 
 import numpy as np
 import torch
 
 _ORIENTATION = 0x0112
+_TURNS = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 
 
 def to_rgb(image: Any) -> Any:
@@ -15,12 +21,15 @@ def to_rgb(image: Any) -> Any:
     Tensors are (C, H, W) and arrays (H, W, C), unless only the other reading fits; both may be (H, W). They hold
     integers within 0 and 255, or floats within 0 and 1.
     """
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     if not isinstance(image, Image.Image):
         image = Image.fromarray(_as_bytes(image))
-    if image.getexif().get(_ORIENTATION, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    image.load()  # Which is when a TIFF turns itself.
+    # Pillow's `exif_transpose` writes the other tags back, and fails where a camera gave one of them the wrong type.
+    if turn := _TURNS.get(image.getexif().get(_ORIENTATION, 1)):
+        image = image.transpose(Image.Transpose[turn])
+        image.info = {key: value for key, value in image.info.items() if not re.search("exif|xmp", str(key))}
     if image.mode == "RGB" and "transparency" not in image.info:
         return image
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.

@@ -1,7 +1,9 @@
+import io
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pimm.datasets.sources.decoding import Limits, decode_image
 from pimm.utils.images import to_rgb
@@ -43,6 +45,27 @@ def test_exif_rotation_is_applied_once(format):
     plain = np.array(decode_image(image_bytes(stored, format), Limits()))
     upright = decode_image(image_bytes(stored, format, exif=exif), Limits())
     assert np.array_equal(to_rgb(upright), np.rot90(plain, -1))
+
+
+def test_every_orientation_is_applied_although_another_tag_has_the_wrong_type():
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112], exif[0x010F] = orientation, "make"
+        data = image_bytes(picture(0, 16, 8), "JPEG", exif=exif)
+        mistyped = data.replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02")  # Text, as the resolution.
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        assert mistyped != data and np.array_equal(to_rgb(decode_image(mistyped, Limits())), expected)
+
+
+@pytest.mark.parametrize("options", [{}, dict(progressive=True), dict(subsampling=0, comment="a"), dict(keep_rgb=True)])
+def test_plain_jpegs_decode_as_pillow_does_whole_or_damaged(options):
+    data = image_bytes(picture(0, 21, 13), "JPEG", **options)
+    assert np.array_equal(decode_image(data, Limits()), Image.open(io.BytesIO(data)))
+    with pytest.raises(ValueError, match="21 x 13, above limits.max_pixels"):
+        decode_image(data, Limits(max_pixels=272))
+    for size in range(0, len(data) - 20, 7):
+        with pytest.raises((OSError, ValueError)):
+            decode_image(data[:size], Limits())
 
 
 def test_tensors_and_arrays_give_the_same_image():

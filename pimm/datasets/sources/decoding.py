@@ -5,10 +5,11 @@ import io
 import json
 import pickle
 import re
+import struct
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,9 @@ _IMAGE_EXTENSIONS = frozenset(
 # Recognised by content, whatever the extension says. Pillow knows more, some of which start other programs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _PICKLE_EXTENSIONS = frozenset(("pkl", "pickle", "pyd", "pth", "pt"))
+# JPEG segments: baseline and progressive frames; JFIF, quantisation, Huffman, restart and comment; the start of pixels.
+_FRAMES, _TABLES, _SCAN = (0xFFC0, 0xFFC2), (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE), 0xFFDA
+_SEGMENT = struct.Struct(">HHBHHB")
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 
 
@@ -49,6 +53,10 @@ class Limits:
         if problems:
             raise ConfigError(f"limits: {problems[0]}")
         return cls(**value or {})
+
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise ValueError(f"the image is {width} x {height}, above limits.max_pixels={self.max_pixels}")
 
     def check_size(self, size: int, what: str) -> None:
         if size > self.max_member_bytes:
@@ -118,31 +126,42 @@ def decode_json(text: str, limits: Limits) -> Any:
 
 def decode_image(data: bytes, limits: Limits) -> Any:
     """An upright RGB PIL image, fully decoded, so that damage shows here."""
+    from PIL import Image
+
+    if size := _plain_jpeg_size(data):
+        limits.check_pixels(*size)
+        with suppress(ValueError, OSError):  # Damaged. The usual way says how.
+            return Image.frombytes("RGB", size, data, "jpeg", "RGB", "")
     image = _open_image(data)
-    width, height = image.size
-    if width * height > limits.max_pixels:
-        raise ValueError(f"the image is {width} x {height}, above limits.max_pixels={limits.max_pixels}")
+    limits.check_pixels(*image.size)
     image.load()
-    # Most photographs in shards are so, and asking Pillow for their orientation costs as much as finding them.
-    is_plain = image.format == "JPEG" and image.mode == "RGB" and "exif" not in image.info and "xmp" not in image.info
-    return image if is_plain else to_rgb(image)
+    return to_rgb(image)
 
 
-@cache
-def _jpeg_class() -> Any:
-    from PIL.JpegImagePlugin import JpegImageFile
+def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """Width and height of a colour JPEG without metadata, as most in shards are. It can go straight to the decoder.
 
-    return JpegImageFile
+    On a small image, Pillow's own reading of the header costs half as much as the pixels do.
+    """
+    size, at = None, 2
+    with suppress(struct.error):
+        while data.startswith(b"\xff\xd8"):
+            marker, length, bits, height, width, channels = _SEGMENT.unpack_from(data, at)
+            if marker in _FRAMES and (bits, channels) == (8, 3) and width and height and size is None:
+                size = width, height
+            elif marker not in _TABLES:
+                return size if marker == _SCAN else None
+            at += 2 + length
+    return None
 
 
 def _open_image(data: bytes) -> Any:
-    if data.startswith(b"\xff\xd8\xff"):
-        try:
-            return _jpeg_class()(io.BytesIO(data))  # Skips the search for a format.
-        except SyntaxError:
-            pass
     from PIL import Image
+    from PIL.JpegImagePlugin import JpegImageFile
 
+    if data.startswith(b"\xff\xd8\xff"):
+        with suppress(SyntaxError):
+            return JpegImageFile(io.BytesIO(data))  # Skips the search for a format.
     try:
         return Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS[:2])
     except Image.UnidentifiedImageError:
