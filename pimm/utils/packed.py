@@ -28,22 +28,26 @@ class PackedSeqParams:
     """The samples in one row of tokens, in Megatron's terms. All lengths count images as expanded.
 
     `cu_seqlens_*` add up the real lengths, and `cu_seqlens_*_padded` are the offsets at which the samples start.
-    `seqlens` and `seqlens_padded` hold the same on the host, and are filled in when left out.
+    `seqlens` and `seqlens_padded` hold the same on the host. Only the first two fields are needed.
     """
 
     cu_seqlens_q: torch.Tensor
     cu_seqlens_kv: torch.Tensor
-    cu_seqlens_q_padded: torch.Tensor
-    cu_seqlens_kv_padded: torch.Tensor
-    max_seqlen_q: int
-    max_seqlen_kv: int
+    cu_seqlens_q_padded: Any = None
+    cu_seqlens_kv_padded: Any = None
+    max_seqlen_q: int = 0
+    max_seqlen_kv: int = 0
     qkv_format: str = "thd"
     seqlens: tuple[int, ...] = ()
     seqlens_padded: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
+        if self.cu_seqlens_q_padded is None:
+            self.cu_seqlens_q_padded, self.cu_seqlens_kv_padded = self.cu_seqlens_q, self.cu_seqlens_kv
         self.seqlens = self.seqlens or tuple(self.cu_seqlens_q.diff().tolist())
         self.seqlens_padded = self.seqlens_padded or tuple(self.cu_seqlens_q_padded.diff().tolist())
+        self.max_seqlen_q = self.max_seqlen_q or max(self.seqlens_padded, default=0)
+        self.max_seqlen_kv = self.max_seqlen_kv or self.max_seqlen_q
 
     @classmethod
     def from_lengths(cls, lengths: Sequence[int], padded: Sequence[int] | None = None) -> "PackedSeqParams":

@@ -1,5 +1,6 @@
 """Joins token sequences, with or without images, into padded or packed batches."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 import torch
 
 from pimm.datasets.builder import COLLATES
+from pimm.datasets.collate import collate_fn
 from pimm.datasets.multimodal.encoders import join_tiles
 from pimm.datasets.multimodal.samples import (
     ImageTextRawBatch,
     ImageTextSample,
     PackedImageTextRawBatch,
     PackedImageTextSample,
+    no_images,
 )
 from pimm.datasets.multimodal.sequences import convert_to_packed, join_padded, predict_seq_len
 from pimm.utils.errors import ConfigError
 from pimm.utils.packed import IGNORE_INDEX, IMAGE_TOKEN_ID, BatchLayout, PackedSeqParams, round_up
+
+_OWN_KEYS = ("tokens", "input_ids", "labels", "loss_mask", "attention_mask", "images", "num_image_tiles", "__key__")
 
 
 @COLLATES.register_module()
@@ -25,7 +30,8 @@ class TokenCollator:
 
     A sample is an `ImageTextSample`, or a dict in one of two conventions: `tokens` with `labels` already shifted, or
     Hugging Face's `input_ids` with `labels` not yet shifted. Without labels, every next token is supervised.
-    Keys other than these, `loss_mask`, `attention_mask` and `__key__` do not reach the batch.
+    It may also have `loss_mask`, `attention_mask`, `images`, `num_image_tiles` and `__key__`. Any other key reaches the
+    batch with one entry for each sample: numbers as a tensor, and the rest as a list.
     `pad_to_multiple_of` rounds up each sample of a pack.
     """
 
@@ -57,7 +63,7 @@ class TokenCollator:
     def prepare(self, sample: Any) -> ImageTextSample:
         """`sample` as an `ImageTextSample`."""
         if isinstance(sample, ImageTextSample):
-            return sample
+            return self._complete(sample)
         if not is_token_dict(sample):
             raise ConfigError(f"{type(self).__name__} needs samples with `tokens` or `input_ids`, not {sample!r:.80}.")
         tokens = torch.as_tensor(sample["tokens" if "tokens" in sample else "input_ids"], dtype=torch.int64)
@@ -72,13 +78,46 @@ class TokenCollator:
         if "tokens" not in sample or "labels" not in sample:
             labels, weights = labels.roll(-1), weights.roll(-1)
             labels[-1:] = self.ignore_index
-        weights = weights * (labels != self.ignore_index)
-        key = str(sample.get("__key__", ""))
-        return ImageTextSample(__key__=key, tokens=tokens, labels=labels, loss_mask=weights)
+        labels = labels.masked_fill(labels == self.media_token_index, self.ignore_index)
+        encoded = ImageTextSample(
+            __key__=str(sample.get("__key__", "")),
+            tokens=tokens,
+            labels=labels,
+            loss_mask=weights * (labels != self.ignore_index),
+            extras={key: value for key, value in sample.items() if key not in _OWN_KEYS},
+            **{key: sample[key] for key in ("images", "num_image_tiles") if key in sample},
+        )
+        return self._complete(encoded)
+
+    def _complete(self, sample: Any) -> Any:
+        """A sample that the user's code filled may hold lists, and leave out its loss mask and evident tile counts."""
+        rows, images, tiles = (sample.tokens, sample.labels, sample.loss_mask), sample.images, sample.num_image_tiles
+        if (
+            all(isinstance(row, torch.Tensor) and row.shape == rows[0].shape for row in rows)
+            and getattr(images, "ndim", 0) == 4
+            and isinstance(tiles, list)
+            and sum(tiles) == len(images)
+        ):
+            return sample
+        tokens, labels = (torch.as_tensor(row, dtype=torch.int64) for row in rows[:2])
+        mask = torch.as_tensor(labels != self.ignore_index if rows[2] is None or not len(rows[2]) else rows[2]).float()
+        if tokens.ndim != 1 or not tokens.shape == labels.shape == mask.shape:
+            raise ValueError(f"Sample {sample.__key__!r} needs flat tokens, with one label and one loss_mask for each.")
+        images = no_images() if images is None or not len(images) else images
+        images = torch.stack([*images]) if isinstance(images, list) else torch.as_tensor(images)
+        images, places = images[None] if images.ndim == 3 else images, int((tokens == self.media_token_index).sum())
+        tiles = [] if tiles is None else torch.as_tensor(tiles).flatten().tolist()
+        tiles = tiles or ([len(images)] if places == 1 else [1] * places)
+        if len(tiles) != places or sum(tiles) != len(images) or 0 in tiles:
+            raise ValueError(
+                f"Sample {sample.__key__!r} has {places} image placeholders ({self.media_token_index}) and "
+                f"{len(images)} tiles, which does not fit num_image_tiles={tiles}."
+            )
+        return replace(sample, tokens=tokens, labels=labels, loss_mask=mask, images=images, num_image_tiles=tiles)
 
     def sample_length(self, sample: ImageTextSample) -> int:
         """The room that a sample takes in a pack: with its tiles expanded, and rounded up."""
-        return round_up(self._real_length(sample), self.pad_to_multiple_of)
+        return round_up(self._real_length(self._complete(sample)), self.pad_to_multiple_of)
 
     def truncate(self, sample: ImageTextSample, length: int) -> ImageTextSample | None:
         """The longest start of `sample` that fits `length` and splits no image, or None if nothing fits."""
@@ -94,6 +133,7 @@ class TokenCollator:
 
     def pack_selected_samples(self, samples: Sequence[ImageTextSample]) -> PackedImageTextSample:
         """One pack of these samples."""
+        samples = [self._complete(sample) for sample in samples]
         tokens, labels, position_ids, _, params = convert_to_packed(
             [sample.tokens for sample in samples],
             [sample.labels for sample in samples],
@@ -113,7 +153,7 @@ class TokenCollator:
             loss_mask=join_padded([sample.loss_mask for sample in samples], widths, 0)[None],
             position_ids=position_ids,
             packed_seq_params=params,
-            **_images_of(samples),
+            **_joined(samples),
         )
 
     def batch(self, samples: Sequence[Any]) -> ImageTextRawBatch:
@@ -121,21 +161,26 @@ class TokenCollator:
         packed = [isinstance(sample, PackedImageTextSample) for sample in samples]
         if not samples or any(packed) != all(packed):
             raise ValueError("A batch needs at least one sample, and either all of them or none must be packs.")
-        common = dict(__keys__=[sample.__key__ for sample in samples], **_images_of(samples))
+        samples = [self._complete(sample) for sample in samples]
+        common = dict(__keys__=[sample.__key__ for sample in samples], **_joined(samples))
         return self._join_packs(samples, common) if packed[0] else self._pad(samples, common)
 
     def encode_batch(self, batch: ImageTextRawBatch) -> dict[str, Any]:
         """The dict that the model takes."""
+        images = batch.images
+        tiles = batch.num_image_tiles if len(batch.num_image_tiles) else [1] * len(images)
         encoded = {
+            **{key: _tensor_if_numbers(values) for key, values in batch.extras.items()},
             "__keys__": list(batch.__keys__),
-            "media": batch.images,
-            "num_media_tiles": torch.tensor(batch.num_image_tiles, dtype=torch.int32),
+            "media": images,
+            "num_media_tiles": torch.as_tensor(tiles, dtype=torch.int32),
             "tokens": batch.tokens,
             "labels": batch.labels,
             "loss_mask": batch.loss_mask,
             "attention_mask": batch.attention_mask,
-            "layout": replace(batch.layout, image_positions=len(batch.images) * self.num_image_embeddings_per_tile),
         }
+        if batch.layout is not None:
+            encoded["layout"] = replace(batch.layout, image_positions=len(images) * self.num_image_embeddings_per_tile)
         if isinstance(batch, PackedImageTextRawBatch):
             return encoded | {"position_ids": batch.position_ids, "packed_seq_params": batch.packed_seq_params}
         return encoded | {"position_ids": torch.arange(batch.tokens.shape[1]).repeat(len(batch.tokens), 1)}
@@ -169,8 +214,22 @@ def is_token_dict(sample: Any) -> bool:
     return isinstance(sample, Mapping) and ("tokens" in sample or "input_ids" in sample)
 
 
-def _images_of(samples: Sequence[ImageTextSample]) -> dict[str, Any]:
+def _joined(samples: Sequence[ImageTextSample]) -> dict[str, Any]:
+    """The images and extras of samples or of packs. An extra is None for a sample that lacks it."""
+    extras: dict[str, list[Any]] = {key: [] for sample in samples for key in sample.extras}
+    for key, values in extras.items():
+        for sample in samples:
+            if isinstance(sample, PackedImageTextSample):
+                values += sample.extras.get(key, [None] * len(sample.packed_seq_params.seqlens))
+            else:
+                values.append(sample.extras.get(key))
     return {
         "images": join_tiles([sample.images for sample in samples]),
         "num_image_tiles": [int(tiles) for sample in samples for tiles in sample.num_image_tiles],
+        "extras": extras,
     }
+
+
+def _tensor_if_numbers(values: list[Any]) -> Any:
+    is_number = (isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0 for value in values)
+    return collate_fn(values) if all(is_number) else values

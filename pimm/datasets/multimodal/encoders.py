@@ -10,8 +10,8 @@ import torch
 
 from pimm.datasets.multimodal.config import as_sample_config
 from pimm.datasets.multimodal.processors import image_tiles
-from pimm.datasets.multimodal.samples import ImageTextSample
-from pimm.datasets.multimodal.text import ChatFormat, Messages, Piece, start_tokens, stop_string, tokenize
+from pimm.datasets.multimodal.samples import ImageTextSample, no_images
+from pimm.datasets.multimodal.text import ChatFormat, Messages, Piece, is_answer, start_tokens, stop_string, tokenize
 from pimm.utils.errors import ConfigError
 
 _IMAGE_TAGS = {None: ("", ""), "internvl": ("<img>", "</img>")}
@@ -84,7 +84,7 @@ def join_tiles(images: Sequence[torch.Tensor]) -> torch.Tensor:
     shapes = sorted({tuple(tiles.shape[1:]) for tiles in present})
     if len(shapes) > 1:
         raise ConfigError(f"Tiles have shapes {shapes[:3]}. Make image_processor resize or crop them to one size.")
-    return torch.cat(present) if present else torch.zeros(0, 0, 0, 0)
+    return torch.cat(present) if present else no_images()
 
 
 def _text(value: Any, name: str) -> str:
@@ -113,7 +113,7 @@ class ConversationSampleEncoder(SampleEncoder):
 
     def encode(self, input_sample: Any, output_sample: ImageTextSample) -> ImageTextSample:
         messages, images = self.conversation(input_sample)
-        if all(message["role"] != "assistant" for message in messages):
+        if not any(map(is_answer, messages)):
             raise ValueError("The conversation has no answer to learn from.")
         mark = self.image_token.token_str
         pieces = self.chat.pieces(self._with_image_tokens(messages, len(images)))

@@ -118,11 +118,9 @@ def image_tiles(processor: Any, image: Any) -> torch.Tensor:
     if processor is None:
         raise ConfigError("A sample has an image, but image_processor=None. Give the encoder an image processor.")
     image = to_rgb(image)
-    if hasattr(processor, "preprocess"):
-        pixels = processor.preprocess(image, return_tensors="pt")["pixel_values"]
-    else:
-        pixels = processor(image)
-    pixels = torch.as_tensor(pixels)
+    pixels = processor.preprocess(image, return_tensors="pt") if hasattr(processor, "preprocess") else processor(image)
+    pixels = pixels["pixel_values"] if isinstance(pixels, Mapping) else getattr(pixels, "pixel_values", pixels)
+    pixels = torch.stack([*map(torch.as_tensor, pixels)]) if isinstance(pixels, list) else torch.as_tensor(pixels)
     if pixels.ndim < 3:
         raise ConfigError(
             f"image_processor={type(processor).__name__} returned shape {tuple(pixels.shape)}. "

@@ -71,6 +71,10 @@ class TextSample(Sample):
 RAW_SAMPLE_TYPES = {kind.__name__: kind for kind in Sample.__subclasses__()}
 
 
+def no_images() -> torch.Tensor:
+    return torch.zeros(0, 0, 0, 0)
+
+
 def _no_integers() -> torch.Tensor:
     return torch.zeros(0, dtype=torch.int64)
 
@@ -80,18 +84,20 @@ class ImageTextSample(Sample):
     """An encoded sample. `labels[i]` is the target at `tokens[i]`: the shift is done.
 
     `images` is (tiles, C, H, W). `tokens` holds one placeholder for each image, and `num_image_tiles` its tiles.
+    `extras` go to the model's dict as they are, with one entry for each sample.
     """
 
-    images: torch.Tensor = field(default_factory=lambda: torch.zeros(0, 0, 0, 0))
+    images: torch.Tensor = field(default_factory=no_images)
     tokens: torch.Tensor = field(default_factory=_no_integers)
     labels: torch.Tensor = field(default_factory=_no_integers)
     loss_mask: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
     num_image_tiles: list[int] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class PackedImageTextSample(ImageTextSample):
-    """Samples end to end, as (1, tokens). The key joins their keys with commas."""
+    """Samples end to end, as (1, tokens). The key joins their keys with commas, and each extra is a list."""
 
     position_ids: torch.Tensor
     packed_seq_params: PackedSeqParams
@@ -101,13 +107,14 @@ class PackedImageTextSample(ImageTextSample):
 class ImageTextRawBatch:
     """One row for each sample, padded on the right."""
 
-    __keys__: list[str]
-    images: torch.Tensor
+    __keys__: list[str] = field(default_factory=list)
+    images: torch.Tensor = field(default_factory=no_images)
     tokens: torch.Tensor
     labels: torch.Tensor
     loss_mask: torch.Tensor
-    num_image_tiles: list[int]
-    layout: BatchLayout
+    num_image_tiles: list[int] = field(default_factory=list)
+    layout: BatchLayout | None = None
+    extras: dict[str, list[Any]] = field(default_factory=dict)
     attention_mask: torch.Tensor | None = None
     __restore_key__: tuple[Any, ...] = ()
 

@@ -25,8 +25,8 @@ def predict_seq_len(
 
 
 def convert_to_packed(
-    tokens: Sequence[torch.Tensor],
-    labels: Sequence[torch.Tensor],
+    tokens: Sequence[Any],
+    labels: Sequence[Any],
     num_image_embeddings_per_tile: int = 576,
     media_token_index: int = IMAGE_TOKEN_ID,
     ignore_index: int = IGNORE_INDEX,
@@ -42,7 +42,10 @@ def convert_to_packed(
     """
     if not len(tokens) or [len(row) for row in tokens] != [len(row) for row in labels]:
         raise ValueError("convert_to_packed needs at least one sample, and one label for each token.")
+    tokens, labels = ([torch.as_tensor(row, dtype=torch.int64) for row in rows] for rows in (tokens, labels))
     tiles = [None] * len(tokens) if num_image_tiles is None else num_image_tiles
+    if len(tiles) != len(tokens) or not all(own is None or np.ndim(own) == 1 for own in tiles):
+        raise ValueError("num_image_tiles needs one list for each sample, with the tiles of each of its images.")
     lengths = [
         predict_seq_len(row, media_token_index, num_image_embeddings_per_tile, own)
         for row, own in zip(tokens, tiles, strict=True)

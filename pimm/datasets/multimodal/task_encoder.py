@@ -45,7 +45,7 @@ class MultiModalTaskEncoder(TokenCollator):
         if packed_sequence_size != -1 and packed_sequence_size < 1:
             raise ConfigError(f"packed_sequence_size={packed_sequence_size} must be at least 1, or -1 for no limit.")
         self.tokenizer = build_processor(tokenizer, "AutoTokenizer")
-        if not callable(self.tokenizer):
+        if not (callable(self.tokenizer) or hasattr(self.tokenizer, "encode")):
             raise ConfigError(f"tokenizer={tokenizer!r} must be a tokenizer, its name, or dict(type=..., ...).")
         self.image_processor = build_processor(image_processor, "AutoImageProcessor")
         self.sample_config = config = as_sample_config(multimodal_sample_config)
@@ -74,18 +74,19 @@ class MultiModalTaskEncoder(TokenCollator):
                 f"There is no encoder for {type(sample).__name__}. Known types: {', '.join(self.encoders)}. "
                 "Add one with register_encoder."
             )
-        blank = ImageTextSample(__restore_key__=getattr(sample, "__restore_key__", ()))
+        key = getattr(sample, "__key__", "")
+        blank = ImageTextSample(__key__=key, __restore_key__=getattr(sample, "__restore_key__", ()))
         try:
             return self.encoders[name].encode(sample, blank)
         except Exception as error:
-            error.add_note(f"Raised while encoding sample {getattr(sample, '__key__', '')!r}.")
+            error.add_note(f"Raised while encoding sample {key!r}.")
             raise
 
     def prepare(self, sample: Any) -> ImageTextSample:
         if isinstance(sample, ImageTextSample) or is_token_dict(sample):
             return super().prepare(sample)
         try:
-            return self.encode_sample(sample)
+            return super().prepare(self.encode_sample(sample))
         except NotImplementedError as error:  # No sample of this type will do, so it is not one more bad sample.
             raise ConfigError(f"{error} For shards, set sample_type and field_map.") from error
 

@@ -6,7 +6,8 @@ an answer would fail wherever its tokens depend on what surrounds it.
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from pimm.datasets.multimodal.config import MultiModalSampleConfig
@@ -46,10 +47,14 @@ def tokenize(tokenizer: Any, pieces: Sequence[Piece]) -> tuple[list[int], list[b
     return list(encoded["input_ids"]), flags
 
 
-def _tokenize_without_offsets(tokenizer: Any, text: str, spans: list[_Span]) -> tuple[list[int], list[bool]]:
-    def encode(part: str) -> list[int]:
-        return list(tokenizer(part, add_special_tokens=False)["input_ids"])
+def _token_ids(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
+    """From a tokenizer that is called as Hugging Face's are, or that has only `encode`."""
+    result = (tokenizer if callable(tokenizer) else tokenizer.encode)(text, add_special_tokens=add_special_tokens)
+    return list(result["input_ids"] if isinstance(result, Mapping) else getattr(result, "input_ids", result))
 
+
+def _tokenize_without_offsets(tokenizer: Any, text: str, spans: list[_Span]) -> tuple[list[int], list[bool]]:
+    encode = partial(_token_ids, tokenizer, add_special_tokens=False)
     ids = encode(text)
     flags = [False] * len(ids)
     for start, end in spans:
@@ -64,7 +69,7 @@ def _tokenize_without_offsets(tokenizer: Any, text: str, spans: list[_Span]) -> 
 def start_tokens(tokenizer: Any) -> list[int]:
     """The start token, if this tokenizer puts one before a text."""
     bos = getattr(tokenizer, "bos_token_id", None)
-    return [bos] if bos is not None and list(tokenizer("a")["input_ids"])[:1] == [bos] else []
+    return [bos] if bos is not None and _token_ids(tokenizer, "a", True)[:1] == [bos] else []
 
 
 def stop_string(tokenizer: Any, config: MultiModalSampleConfig) -> str:
@@ -74,6 +79,11 @@ def stop_string(tokenizer: Any, config: MultiModalSampleConfig) -> str:
             "The tokenizer has no eos_token to end a text with. Set multimodal_sample_config.stop_string."
         )
     return stop
+
+
+def is_answer(message: Mapping[str, Any]) -> bool:
+    """Whether a message is supervised. `weight=0` marks an assistant's turn that is only context."""
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 class ChatFormat:
@@ -105,7 +115,8 @@ class ChatFormat:
             if message.get("tool_calls"):
                 raise ValueError("A message has tool_calls, which only a tokenizer with a chat template can write.")
             if role == "assistant":
-                pieces += [Piece("ASSISTANT: ", False), Piece(content + stop_string(self.tokenizer, self.config), True)]
+                answer = content + stop_string(self.tokenizer, self.config)
+                pieces += [Piece("ASSISTANT: ", False), Piece(answer, is_answer(message))]
             else:
                 pieces.append(Piece(f"{content} " if role == "system" else f"{role.upper()}: {content} ", False))
         return pieces
@@ -119,9 +130,9 @@ class ChatFormat:
         """Renders again with marks around the answers. None if the template does not carry them through."""
         if any(message.get("tool_calls") for message in messages):
             return None
-        marked = [{**m, "content": _mark(m["content"])} if m["role"] == "assistant" else m for m in messages]
+        marked = [{**m, "content": _mark(m["content"])} if is_answer(m) else m for m in messages]
         parts = re.split(f"[{_OPEN}{_CLOSE}]", self._render(marked))
-        if "".join(parts) != text or len(parts) != 1 + 2 * sum(m["role"] == "assistant" for m in messages):
+        if "".join(parts) != text or len(parts) != 1 + 2 * sum(map(is_answer, messages)):
             return None
         spans, start = [], 0
         for before, answer, after in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
@@ -134,7 +145,7 @@ class ChatFormat:
         """Takes for an answer what its turn adds to the conversation before it."""
         spans = []
         for turn, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if is_answer(message):
                 before, through = self._render(messages[:turn], prompt=True), self._render(messages[: turn + 1])
                 if not (through.startswith(before) and text.startswith(through.rstrip())):
                     raise ValueError(
@@ -147,7 +158,7 @@ class ChatFormat:
     def _stop_length(self, after: str) -> int:
         """How much of the text after an answer is its stop token: the special token that comes next, if one does."""
         if not hasattr(self, "_stops"):
-            added = [*self.tokenizer.get_added_vocab(), self.tokenizer.eos_token]
+            added = [*getattr(self.tokenizer, "get_added_vocab", dict)(), getattr(self.tokenizer, "eos_token", None)]
             stops = added if self.config.stop_string is None else [self.config.stop_string]
             self._stops = sorted((stop for stop in stops if stop and stop.strip()), key=len, reverse=True)
         for rest in (after, after.lstrip()):

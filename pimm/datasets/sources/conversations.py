@@ -23,7 +23,7 @@ logger = logging.getLogger("pimm")
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
-_PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+_PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning_content", "weight")
 _UNSUPPORTED = ("video", "videos", "audio", "audios", "tools")
 
 
@@ -116,6 +116,8 @@ def _parse(record: Any, image_token: str) -> tuple[list[dict[str, Any]] | None, 
         raise ValueError(f"a record needs a list of messages or conversations, or text alone. It has {found}")
     inline: list[Any] = []
     messages = [_message(turn, image_token, inline) for turn in turns]
+    if (system := record.get("system")) and all(message["role"] != "system" for message in messages):
+        messages.insert(0, _message({"role": "system", "content": system}, image_token, inline))
     if any(name is not None for name in inline):
         if listed not in ([], inline):
             raise ValueError("the record names images both in its messages and beside them")
@@ -142,6 +144,8 @@ def _message(turn: Any, image_token: str, images: list[Any]) -> dict[str, Any]:
         content = str(content)
     if not isinstance(content, str):
         raise ValueError(f"a message of the {role} has no text")
+    if turn.get("weight") not in (None, 0, 1):
+        raise ValueError(f"a message has weight {turn['weight']!r}, which must be 0 or 1")
     return {"role": role, "content": content, **{key: turn[key] for key in _PASSED_ON if turn.get(key) is not None}}
 
 

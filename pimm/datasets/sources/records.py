@@ -41,10 +41,18 @@ class RecordFile:
             head = self._memory[:_CHUNK]
         first = head.lstrip(_BLANK).partition(b"\n")[0].rstrip()
         if first.startswith(b"[") or first == b"{":  # A lone brace opens one record that is spread over lines.
-            content = decode_json(decode_text(self._memory or Path(self.path).read_bytes()), self.limits)
-            records = content if isinstance(content, list) else [content]
-            self._memory, self.is_list = "\n".join(map(json.dumps, records)).encode(), True
+            self._load_list()
         self._lines, self._starts, self._stops = self._index()
+
+    def _load_list(self) -> None:
+        try:
+            content = decode_json(decode_text(self._memory or Path(self.path).read_bytes()), self.limits)
+        except ValueError:
+            if self.path.lower().endswith(".jsonl"):  # Lines after all, of which the first is damaged.
+                return
+            raise
+        records = content if isinstance(content, list) else [content]
+        self._memory, self.is_list = "\n".join(map(json.dumps, records)).encode(), True
 
     def _read(self, offset: int, size: int) -> bytes:
         if self._memory is not None:

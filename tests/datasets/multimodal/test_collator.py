@@ -2,8 +2,11 @@ import pytest
 import torch
 
 from pimm.datasets.multimodal import (
+    ImageTextRawBatch,
+    ImageTextSample,
     InterleavedSample,
     PackedImageTextRawBatch,
+    PackedSeqParams,
     TextSample,
     TokenCollator,
     convert_to_packed,
@@ -28,6 +31,7 @@ def test_lengths_count_tiles():
     tokens = torch.tensor([1, -200, -200])
     assert predict_seq_len(tokens, -200, 10) == 21
     assert predict_seq_len(tokens, -200, 10, [3, 2]) == 51
+    assert convert_to_packed([[1, -200]], [[2, 3]], 10, -200, -100, 4)[0].tolist() == [[1, -200, 0]]
     assert convert_to_packed([tokens], [tokens], 10, -200, -100, 1, num_image_tiles=[[3, 2]])[4].max_seqlen_q == 51
     with pytest.raises(ValueError, match="2 image placeholders, but tiles for 1"):
         predict_seq_len(tokens, -200, 10, [3])
@@ -92,3 +96,39 @@ def test_both_conventions_of_token_dicts():
     assert labels(input_ids=[0, 1, 2], attention_mask=[0, 1, 1]) == [2, -100]
     with pytest.raises(ValueError, match="equally long"):
         labels(tokens=[1, 2], labels=[1])
+
+
+def test_other_keys_of_token_dicts_reach_the_batch():
+    collator = TokenCollator()
+    dicts = [dict(input_ids=[1] * size, index=size, name=str(size)) for size in (3, 2, 4)]
+    dicts[2]["note"] = "last"
+    a, b, c = map(collator.prepare, dicts)
+    for batch in (collator(dicts), collator.collate_packs([[a, b], [collator.truncate(c, 2)]])):
+        assert (batch["index"].tolist(), batch["name"]) == ([3, 2, 4], ["3", "2", "4"])
+        assert batch["note"] == [None, None, "last"]
+
+
+def test_samples_filled_by_hand_need_only_what_is_not_evident():
+    encoder, rows = byte_encoder(), dict(tokens=[1, -200, 2], labels=[-100, 2, 3])
+    samples = [
+        ImageTextSample(**rows, images=torch.ones(3, 3, 4, 4)),
+        ImageTextSample(**rows, images=torch.ones(3, 4, 4), num_image_tiles=torch.tensor([1])),
+        ImageTextSample(tokens=torch.tensor([5]), labels=torch.tensor([6]), images=None),
+        encoder.prepare(dict(input_ids=rows["tokens"], images=torch.ones(2, 3, 4, 4))),
+    ]
+    assert [encoder.sample_length(sample) for sample in samples] == [14, 6, 1, 10]
+    for raw in (encoder.batch(samples), encoder.batch([encoder.pack_selected_samples(samples)])):
+        batch = encoder.encode_batch(raw)
+        assert batch["num_media_tiles"].tolist() == [3, 1, 2] and batch["loss_mask"].sum() == 6
+    with pytest.raises(ValueError, match="0 image placeholders .* 1 tiles"):
+        encoder.batch([ImageTextSample(tokens=[1], labels=[2], images=torch.ones(1, 3, 4, 4))])
+
+
+def test_batches_and_offsets_can_be_made_by_hand():
+    ones = torch.ones(2, 3, dtype=torch.int64)
+    raw = ImageTextRawBatch(tokens=ones, labels=ones, loss_mask=ones.float(), attention_mask=ones)
+    batch = byte_encoder().encode_batch(raw)
+    assert batch["attention_mask"] is ones and batch["position_ids"].tolist() == [[0, 1, 2]] * 2
+    offsets = torch.tensor([0, 3, 8], dtype=torch.int32)
+    params = PackedSeqParams(cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
+    assert (params.seqlens_padded, params.max_seqlen_kv) == ((3, 5), 5)

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -123,6 +124,24 @@ def test_a_tokenizer_without_offsets():
     from transformers import ByT5Tokenizer
 
     assert supervised(ByT5Tokenizer(), VQASample(context=["a", "b"], answers=["é", "d"])) == "é</s>d</s>"
+
+
+def test_plain_objects_serve_as_tokenizer_and_image_processor():
+    class Encodes:
+        eos_token = "$"
+
+        def encode(self, text, add_special_tokens):
+            return list(text.encode())
+
+    class Called(Encodes):
+        def __call__(self, text, **options):
+            return SimpleNamespace(input_ids=self.encode(text, **options))
+
+    tiles = np.zeros((2, 3, 4, 4), np.float32)
+    for tokenizer, pixels in ((Encodes(), {"pixel_values": [tiles]}), (Called(), SimpleNamespace(pixel_values=tiles))):
+        encoder = MultiModalTaskEncoder(tokenizer, lambda image, pixels=pixels: pixels)
+        output = encoder.encode_sample(VQASample(image=picture(), context="a", answers="b"))
+        assert (spell(output.labels), output.num_image_tiles) == ("b$", [2])
 
 
 def test_hugging_face_processors_are_built_by_name(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.sources import DamagedSampleError, JsonConversations
 from pimm.utils.errors import ConfigError
-from tests.language import image_bytes, picture
+from tests.language import CHATML, hf_tokenizer, image_bytes, picture
 
 ANSWER = {"role": "assistant", "content": "Ça va\u2028bien"}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}, ANSWER]}
@@ -110,6 +110,25 @@ def test_a_file_that_cannot_be_read_at_all_stops_the_run(data, message):
     Path("data.json").write_bytes(data)
     with pytest.raises(ConfigError, match=f"data.json.*{message}"):
         JsonConversations("data.json")
+
+
+@pytest.mark.parametrize("line", ["[1, 2]", "{", "[" * 1000])
+def test_a_damaged_first_line_is_one_bad_sample(line):
+    Path("data.jsonl").write_text(f'{line}\n{{"text": "a"}}')
+    dataset = JsonConversations("data.jsonl")
+    with pytest.raises(DamagedSampleError, match="data.jsonl:1: "):
+        dataset[0]
+    assert dataset[1].text == "a"
+
+
+@pytest.mark.parametrize("template", [None, CHATML], ids=["fallback", "template"])
+def test_a_records_system_prompt_and_weights_take_effect(template):
+    tokenizer, question = hf_tokenizer(template), CHAT["messages"][0]
+    answers = [dict(role="assistant", content=text, weight=weight) for text, weight in (("dog", 0), ("cat", 1))]
+    record = {"system": "Be brief.", "messages": [question, answers[0], question, answers[1]]}
+    sample = dataset_of(record, encoder=dict(tokenizer=tokenizer))[0]
+    assert "Be brief." in tokenizer.decode(sample.tokens) and "dog" in tokenizer.decode(sample.tokens)
+    assert tokenizer.decode(sample.labels[sample.labels >= 0], skip_special_tokens=True).strip() == "cat"
 
 
 def test_an_empty_file_among_others_is_named(caplog):
