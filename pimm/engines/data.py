@@ -90,4 +90,8 @@ def _packing_of(cfg: Any, dataset: Any, collate: Any, packs_per_step: int) -> An
 
 def eval_loader_of(cfg: Any, dataset: Any, batch_size: int, max_samples: int | None = None) -> EvalLoader:
     collate = build_collate(cfg.data.get("collate"), dataset)
+    if cfg.data.get("packing") is not None:
+        from pimm.datasets.packing import unpacked_collate
+
+        collate = unpacked_collate(cfg.data.packing, collate)
     return EvalLoader(dataset, batch_size, cfg.num_worker_per_gpu, collate, cfg.seed, max_samples)

@@ -33,6 +33,9 @@ def load_initial_weights(trainer: "TrainerBase") -> None:
         if replacement is not None:
             state = rewrite_keys(state, keywords, replacement)
     report = load_weights(trainer.module, state, strict=any(strict for _, _, strict in trainer.weight_rules))
+    for module in trainer.module.modules():
+        if reset := getattr(module, "reset_run_state", None):  # What it saved belongs to the run of those weights.
+            reset()
     level = logging.WARNING if report.missing or report.unexpected else logging.INFO
     logger.log(level, f"Weights from {cfg.weight}. {describe(report)}")
 

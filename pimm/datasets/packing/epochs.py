@@ -6,16 +6,16 @@ Where few samples share a length, that alone would repeat the same packs, so nei
 """
 
 import random
+from collections.abc import Iterator
 
 import numpy as np
 
 from pimm.datasets.order import Order, permutation
-from pimm.datasets.packing.packer import longest_first, pack_lengths
+from pimm.datasets.packing.packer import CHUNK, Histogram, chunks
 from pimm.utils.errors import ConfigError
 from pimm.utils.seeding import derive_seed
 
 DROPPED = -1
-_CHUNK = 2**18
 _FEW_TIES = 16
 _TRADING_PACKS, _TRADING_ROUNDS, _OFFERED = 16, 16, 5
 _SUBSETS = np.arange(2**_OFFERED)[:, None] >> np.arange(_OFFERED) & 1
@@ -26,15 +26,19 @@ class PackedOrder:
 
     def __init__(self, source: Order, rooms: np.ndarray, capacity: int, seed: int) -> None:
         self.source, self.rooms, self.capacity, self.seed = source, rooms, capacity, seed
-        self._first_draw: np.ndarray | None = self._draw(0)
-        self._sorted_rooms = rooms[self._first_draw]
-        numbers = pack_lengths(self._sorted_rooms, capacity)
-        self._places, self._sizes = np.argsort(numbers, kind="stable"), np.bincount(numbers)  # Pack by pack.
+        # Planning is bound by memory, so whatever has an entry for each sample is kept in a narrow type.
+        self._narrow_rooms = rooms.astype(np.int16 if capacity < 2**15 else np.int64, copy=False)
+        self._first_draw: tuple[np.ndarray, np.ndarray] | None = self._draw(0)
+        self._histogram = histogram = Histogram(self._first_draw[1])
+        numbers = histogram.pack_numbers(capacity)
+        places = np.argsort(numbers, kind="stable")
+        self._layout = np.repeat(histogram.sizes.astype(self._narrow_rooms.dtype), histogram.counts)[places]  # By pack.
+        self._sizes = np.bincount(numbers)
         self._packs, self.samples = len(self._sizes), len(numbers)
-        self._trades = self.samples < _FEW_TIES * (np.count_nonzero(np.diff(self._sorted_rooms)) + 1)
+        self._trades = self.samples < _FEW_TIES * len(histogram.sizes)
         self._pass: tuple[int, np.ndarray, np.ndarray] | None = None
         self._block: tuple[tuple[int, int], list[list[int]]] | None = None
-        self.fill = float(self._sorted_rooms.sum(dtype=float)) / self._packs / capacity
+        self.fill = float(histogram.sizes @ histogram.counts.astype(float)) / self._packs / capacity
 
     def __len__(self) -> int:
         return self._packs
@@ -43,34 +47,49 @@ class PackedOrder:
         numbers = range(start, min(stop, self._packs))
         return [list(self._packs_of(epoch, number // _TRADING_PACKS)[number % _TRADING_PACKS]) for number in numbers]
 
-    def _draw(self, epoch: int) -> np.ndarray:
-        """The indices of a pass, longest first, and in the source's order within each length."""
+    def _draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of a pass that are not dropped, in the source's order, and their rooms."""
         size = len(self.source)
-        chunks = (self.source.slots(epoch, start, min(start + _CHUNK, size)) for start in range(0, size, _CHUNK))
-        indices = np.concatenate([np.fromiter(chunk, np.int64, len(chunk)) for chunk in chunks])
-        rooms = self.rooms[indices]
+        indices: np.ndarray = np.empty(size, np.int32 if len(self.rooms) < 2**31 else np.int64)
+        for number, own in enumerate(chunks(indices)):
+            own[:] = np.fromiter(
+                self.source.slots(epoch, number * CHUNK, number * CHUNK + len(own)), np.int64, len(own)
+            )
+        rooms = self._narrow_rooms[indices]
         kept = rooms != DROPPED
-        return indices[kept][longest_first(rooms[kept])]
+        return (indices, rooms) if kept.all() else (indices[kept], rooms[kept])
+
+    def _longest_first(self, epoch: int) -> np.ndarray:
+        """The indices of a pass by falling room, and in the source's order within each room."""
+        first, self._first_draw = self._first_draw, None
+        indices, rooms = first if first is not None and epoch == 0 else self._draw(epoch)
+        drawn, planned = Histogram(rooms), self._histogram
+        if not (np.array_equal(drawn.sizes, planned.sizes) and np.array_equal(drawn.counts, planned.counts)):
+            raise ConfigError(
+                f"data.packing needs the same samples in every pass, but pass {epoch} of the dataset's make_order "
+                "draws others. Make it a shuffle of one fixed list of indices."
+            )
+        ordered = np.empty_like(indices)
+        for own, places in zip(chunks(indices), planned.places(chunks(rooms)), strict=True):
+            ordered[places] = own
+        return ordered
+
+    def _rooms_of(self, packs: np.ndarray) -> Iterator[np.ndarray]:
+        """The rooms in these packs, end to end, a chunk at a time."""
+        ends, step = np.cumsum(self._sizes), max(CHUNK * self._packs // self.samples, 1)
+        for start in range(0, len(packs), step):
+            own = packs[start : start + step]
+            sizes = self._sizes[own]
+            yield self._layout[np.repeat(ends[own] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())]
 
     def _plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The indices pack by pack, and where each pack starts among them."""
         if (held := self._pass) is None or held[0] != epoch:
-            indices = self._first_draw if epoch == 0 else None
-            self._first_draw = self._pass = held = None  # Freed before the next plan takes its memory.
-            indices = self._draw(epoch) if indices is None else indices
-            if not np.array_equal(self.rooms[indices], self._sorted_rooms):
-                raise ConfigError(
-                    f"data.packing needs the same samples in every pass, but pass {epoch} of the dataset's make_order "
-                    "draws others. Make it a shuffle of one fixed list of indices."
-                )
+            self._pass = held = None  # Freed before the next plan takes its memory.
+            indices = self._longest_first(epoch)
             shuffled = np.argsort(permutation(self._packs, derive_seed(self.seed, "packs", epoch)))
-            sizes = self._sizes[shuffled]
-            starts = np.concatenate([[0], np.cumsum(sizes)])
-            moves = (np.cumsum(self._sizes) - self._sizes)[shuffled] - starts[:-1]
-            rooms = self._sorted_rooms[self._places[np.repeat(moves, sizes) + np.arange(self.samples)]]
-            dealt = np.empty_like(indices)
-            dealt[longest_first(rooms)] = indices  # Each length's samples go to its places, in the order of the packs.
-            self._pass = held = (epoch, dealt, starts)
+            dealt = np.concatenate([indices[places] for places in self._histogram.places(self._rooms_of(shuffled))])
+            self._pass = held = (epoch, dealt, np.concatenate([[0], np.cumsum(self._sizes[shuffled])]))
         return held[1:]
 
     def _packs_of(self, epoch: int, block: int) -> list[list[int]]:

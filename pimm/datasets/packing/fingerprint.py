@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 _NAMES_A_PATH = re.compile("path|root|dir|folder|file", re.IGNORECASE)
+_READS_AS_PATH = re.compile(r"/\w|\w/")
 _LONGEST_PATH = 1024
 
 
@@ -119,7 +120,8 @@ class _Digest:
             self.add(type(value))
             for key, item in _content(value).items():
                 self._write(key)
-                self.add(item, str(key))
+                is_path = isinstance(item, str) and not isinstance(value, Mapping) and _READS_AS_PATH.search(item)
+                self.add(item, "path" if is_path else str(key))
 
 
 def _content(value: Any) -> Mapping[Any, Any]:

@@ -45,6 +45,10 @@ class SampleFormat:
             return self._tokens if "offset" not in sample and sample.keys() & {"tokens", "input_ids"} else self.collate
         return self._tokens if hasattr(sample, "num_image_tiles") else self.collate
 
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        """A batch that is not packed, for validation, in the form that the model knows from training."""
+        return self._owner(samples[0])(samples)
+
     def prepare(self, sample: Any) -> Any:
         owner = self._owner(sample)
         return owner.prepare(sample) if hasattr(owner, "prepare") else sample

@@ -35,6 +35,7 @@ FAILED = -1
 _FORMAT_VERSION = 1
 _PROBE_SAMPLES, _PROBE_DRAWS, _DRAWS = 16, 6, 4
 _SECONDS_WORTH_WORKERS = 10
+_PILE = 5
 
 
 def measure_lengths(dataset: Any, format: SampleFormat, max_bad_samples: float = math.inf) -> np.ndarray:
@@ -55,6 +56,12 @@ def measure_lengths(dataset: Any, format: SampleFormat, max_bad_samples: float =
     finally:
         torch.set_num_threads(threads)
         tally.collect()  # Training will count these samples when it meets them.
+
+
+def ceiling(seen: np.ndarray) -> int | None:
+    """The greatest length, if samples pile up at it as they do under a crop. A random tail thins out instead."""
+    sizes, counts = np.unique(seen, return_counts=True)
+    return int(sizes[-1]) if counts[-1] >= _PILE * (counts[-2] if len(counts) > 1 else 1) else None
 
 
 class _Meter:

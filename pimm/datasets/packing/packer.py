@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from pimm.datasets.packing.patterns import solve_patterns
 
 T = TypeVar("T")
 
-_CHUNK = 2**16
+CHUNK = 2**16
 # Each method, the finest grid of lengths that it can afford, and the share and number of packs that must be at stake.
 _REFINEMENTS = ((exact_fill, 2**14, 1e-3, 1), (solve_patterns, 2**9, 5e-3, 100))
 
@@ -25,21 +25,10 @@ def pack_lengths(lengths: Any, capacity: int) -> np.ndarray:
     decreasing would use. A length above `capacity` is a ValueError.
     """
     lengths = _checked(lengths, capacity)
-    packs = np.zeros(len(lengths), dtype=np.int64)
-    if not lengths.any():
-        return packs
-    sizes, counts = _histogram(lengths)
-    numbers = _plan(sizes, counts, int(capacity)).pack_numbers()
-    # Each length's samples take its stretch of `numbers` in turn. Chunks stay in the cache, where one sort would not.
-    rising, taken = -np.array(sizes), np.cumsum(counts) - counts
-    for start in range(0, len(lengths), _CHUNK):
-        chunk = lengths[start : start + _CHUNK]
-        order = longest_first(chunk)[: np.count_nonzero(chunk)]  # Empty samples stay in pack 0.
-        falling = chunk[order]
-        firsts = np.flatnonzero(np.diff(falling, prepend=0))
-        kinds, ties = np.searchsorted(rising, -falling[firsts]), np.diff(firsts, append=len(order))
-        packs[start + order] = numbers[np.repeat(taken[kinds] - firsts, ties) + np.arange(len(order))]
-        taken[kinds] += ties
+    histogram = Histogram(lengths)
+    numbers, packs = histogram.pack_numbers(int(capacity)), np.empty(len(lengths), dtype=np.int64)
+    for own, places in zip(chunks(packs), histogram.places(chunks(lengths)), strict=True):
+        own[:] = numbers[places]
     return packs
 
 
@@ -54,12 +43,44 @@ def greedy_knapsack(lengths: Sequence[int], samples: Sequence[T], capacity: int)
     return packs
 
 
-def longest_first(lengths: np.ndarray) -> np.ndarray:
-    """The indices by falling length, equal lengths in their given order."""
-    longest = int(lengths.max())
-    # NumPy sorts 16-bit keys by radix, in linear time.
-    keys = np.uint16(longest) - lengths.astype(np.uint16) if longest < 2**16 else -lengths
-    return np.argsort(keys, kind="stable")
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Views that fit the CPU's cache. On whole arrays of many millions, the cost grows faster than their length."""
+    return (array[start : start + CHUNK] for start in range(0, len(array), CHUNK))
+
+
+class Histogram:
+    """The distinct `sizes` of some lengths, falling, and their `counts`."""
+
+    def __init__(self, lengths: np.ndarray) -> None:
+        longest = int(lengths.max(initial=0))
+        if longest < CHUNK:
+            every = sum((np.bincount(own, minlength=longest + 1) for own in chunks(lengths)), np.zeros(1, np.int64))
+            sizes, counts = np.flatnonzero(every), every[every > 0]
+        else:
+            sizes, counts = np.unique(lengths, return_counts=True)
+        self.sizes, self.counts = sizes[::-1].astype(np.int64), counts[::-1]
+
+    def pack_numbers(self, capacity: int) -> np.ndarray:
+        """The pack of each sample, from the longest to the shortest. Empty samples go to pack 0."""
+        sizes, counts = (values[self.sizes > 0].tolist() for values in (self.sizes, self.counts))
+        numbers = _plan(sizes, counts, capacity).pack_numbers() if sizes else np.zeros(0, dtype=np.int32)
+        empty = int(self.counts[len(sizes) :].sum())
+        return np.pad(numbers, (0, empty)) if empty else numbers
+
+    def places(self, parts: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """For these lengths in any order, part by part: where a stable sort, longest first, would put each."""
+        rising, taken = -self.sizes, np.cumsum(self.counts) - self.counts
+        for part in parts:
+            longest = int(part.max())
+            # NumPy sorts 16-bit keys by radix, in linear time.
+            order = np.argsort(np.uint16(longest) - part.astype(np.uint16) if longest < 2**16 else -part, kind="stable")
+            falling = part[order]
+            firsts = np.flatnonzero(np.concatenate([[True], falling[1:] != falling[:-1]]))
+            kinds, ties = np.searchsorted(rising, -falling[firsts].astype(np.int64)), np.diff(firsts, append=len(part))
+            places = np.empty_like(order)
+            places[order] = np.repeat(taken[kinds] - firsts, ties) + np.arange(len(part))
+            taken[kinds] += ties
+            yield places
 
 
 def _checked(lengths: Any, capacity: int) -> np.ndarray:
@@ -72,16 +93,6 @@ def _checked(lengths: Any, capacity: int) -> np.ndarray:
         index = int(array.argmin() if array.min() < 0 else array.argmax())
         raise ValueError(f"Sample {index} has length {array[index]}, which is not within 0 and capacity={capacity}.")
     return array.astype(np.int64, copy=False)
-
-
-def _histogram(lengths: np.ndarray) -> tuple[list[int], list[int]]:
-    if lengths.max() <= 8 * len(lengths):
-        every = np.bincount(lengths)
-        sizes = np.flatnonzero(every)
-        counts = every[sizes]
-    else:
-        sizes, counts = np.unique(lengths, return_counts=True)
-    return sizes[sizes > 0][::-1].tolist(), counts[sizes > 0][::-1].tolist()
 
 
 def _plan(sizes: list[int], counts: list[int], capacity: int) -> Plan:

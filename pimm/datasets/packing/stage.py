@@ -9,10 +9,11 @@ import numpy as np
 
 from pimm.datasets import tally
 from pimm.datasets.batches import Stream
+from pimm.datasets.collate import collate_fn
 from pimm.datasets.order import ShuffledOrder
 from pimm.datasets.packing.epochs import DROPPED, PackedOrder
 from pimm.datasets.packing.formats import SampleFormat
-from pimm.datasets.packing.lengths import FAILED, measure_lengths
+from pimm.datasets.packing.lengths import FAILED, ceiling, measure_lengths
 from pimm.datasets.packing.settings import PackingSettings
 from pimm.datasets.packing.stream import PackedStream
 from pimm.datasets.samples import sample_name
@@ -27,6 +28,11 @@ def build_packing(
     """The stage for `data.packing = cfg`. All ranks must call its `order` together."""
     format = SampleFormat(collate, PackingSettings.from_config(cfg))
     return PackingStage(dataset, format, seed, packs_per_step, max_bad_samples)
+
+
+def unpacked_collate(cfg: Any, collate: Any) -> Any:
+    """The collate for held-out data in a run with `data.packing = cfg`. It pads the token dicts that training packs."""
+    return SampleFormat(collate, PackingSettings.from_config(cfg)) if collate is collate_fn else collate
 
 
 class PackingStage:
@@ -56,6 +62,13 @@ class PackingStage:
     def _rooms(self, lengths: np.ndarray) -> np.ndarray:
         """The room to plan for each sample."""
         (seen, bound), capacity, overflow = lengths.T, self.settings.capacity, self.settings.overflow
+        if (bound > seen).any() and self.settings.length_margin is None:
+            bound = np.minimum(bound, ceiling(seen) or capacity)
+            margin = bound[seen > 0].sum() / max(np.minimum(seen, capacity)[seen > 0].sum(), 1) - 1
+            logger.info(
+                f"Lengths are random, so packs are planned with {max(margin, 0):.0%} of room beyond the longest draws "
+                "seen. data.packing.length_margin sets that share."
+            )
         # A sample that failed keeps a place, so that the loader meets it and follows data.max_bad_samples.
         rooms = np.where(seen == FAILED, 1, np.minimum(bound, capacity))
         if len(long := np.flatnonzero(seen > capacity)):

@@ -6,7 +6,7 @@ start of the previous window, and a resume reads at most two windows again.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,12 +18,13 @@ from pimm.datasets.packing.formats import SampleFormat
 from pimm.datasets.packing.packer import greedy_knapsack
 from pimm.datasets.samples import report_bad_sample
 from pimm.utils import comm
-from pimm.utils.errors import CheckpointError
+from pimm.utils.errors import CheckpointError, SampleError
 from pimm.utils.seeding import derive_seed
 
 logger = logging.getLogger("pimm")
 
 _FORMAT_VERSION = 1
+_MOST_UNUSABLE = 10_000
 
 
 class _Item(NamedTuple):
@@ -45,6 +46,7 @@ class PackedStream:
         self.seed = derive_seed(seed, "stream packs", comm.get_rank())
         self._state: dict[str, Any] | None = None  # None between passes.
         self._restored: dict[str, Any] | None = None
+        self._unusable = 0
 
     def state_dict(self) -> dict[str, Any]:
         return self._state or {"version": _FORMAT_VERSION, "source": self.source.state_dict()}
@@ -91,13 +93,21 @@ class PackedStream:
         """The next window's samples that fit, and whether the stream ended within it."""
         settings, items, place = self.format.settings, [], -1
         for place, (name, sample) in enumerate(islice(samples, settings.buffer_size)):
-            name = getattr(sample, "__key__", None) or name
+            key = sample.get("__key__") if isinstance(sample, Mapping) else getattr(sample, "__key__", None)
+            name = key or name
+            if self._unusable >= _MOST_UNUSABLE:  # An endless stream of them would never give a step.
+                raise SampleError(
+                    f"The {self._unusable} samples before sample {name} were all damaged, or too long for "
+                    f"data.packing.capacity={settings.capacity}."
+                )
+            self._unusable += 1
             try:
                 sample = self.format.fit(self.format.prepare(sample), name, settings.capacity)
             except Exception as error:
                 report_bad_sample(str(name), error, self.max_bad_samples > 0)
                 continue
             if sample is not None:
+                self._unusable = 0
                 items.append(_Item(window, place, name, sample, self.format.length(sample)))
         return items, place + 1 < settings.buffer_size
 

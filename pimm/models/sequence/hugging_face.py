@@ -54,7 +54,7 @@ class HuggingFaceCausalLM(nn.Module):
         if batch.get("media") is not None and len(batch["media"]):
             raise ConfigError("HuggingFaceCausalLM reads text only, but a sample has an image.")
         expanded, params = expand_media(batch, 1), batch.get("packed_seq_params")
-        longest = expanded.tokens.shape[1] if params is None else params.max_seqlen_q
+        longest = expanded.tokens.shape[1] if params is None else max(params.seqlens)
         if longest > (limit := getattr(self.model.config, "n_positions", longest)):
             raise ConfigError(
                 f"A sample has {longest} tokens, but the model has {limit} positions. "
@@ -63,7 +63,9 @@ class HuggingFaceCausalLM(nn.Module):
         if params is None:
             arguments = {"attention_mask": batch.get("attention_mask")}
         elif self.packed:
-            arguments = packed_arguments(params, expanded.positions)
+            arguments = packed_arguments(
+                params, expanded.positions.clamp(max=longest - 1)
+            )  # Padding may reach further.
         else:
             raise ConfigError("The batch is packed, but the model has packed=False. Change that, or drop data.packing.")
         logits = self.model(input_ids=expanded.tokens, use_cache=False, **arguments).logits

@@ -82,8 +82,12 @@ class StreamPadding(nn.Module):
     def __init__(self, pad_to_longest: bool = True) -> None:
         super().__init__()
         self.pad_to_longest = pad_to_longest
-        self.marks = [0] * len(_MARKS)
+        self.reset_run_state()
         self._become_latest()
+
+    def reset_run_state(self) -> None:
+        """The trainer calls this after loading initial weights, whose marks are another run's."""
+        self.marks = [0] * len(_MARKS)
 
     def _become_latest(self) -> None:
         global _latest

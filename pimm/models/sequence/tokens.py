@@ -32,6 +32,8 @@ def expand_media(
     batch: Mapping[str, Any], num_image_embeddings_per_tile: int, media_token_index: int = IMAGE_TOKEN_ID
 ) -> ExpandedBatch:
     """Make room for the images in a padded or packed batch. They fill `is_image` in the order of `media`."""
+    if missing := [key for key in ("tokens", "labels", "loss_mask") if key not in batch]:
+        raise ConfigError(f"The batch has no {missing[0]}. Set data.packing, or data.collate='TokenCollator'.")
     tokens, params = batch["tokens"], batch.get("packed_seq_params")
     is_image = tokens == media_token_index
     widths = torch.ones_like(tokens)

@@ -66,7 +66,7 @@ def test_fills_what_best_fit_leaves(capacity):
 def test_the_size_of_a_chunk_changes_nothing(monkeypatch):
     lengths = np.random.default_rng(0).integers(30, size=500) * (np.arange(500) // 20 != 3)
     whole = pack_lengths(lengths, 64)
-    monkeypatch.setattr("pimm.datasets.packing.packer._CHUNK", 7)
+    monkeypatch.setattr("pimm.datasets.packing.packer.CHUNK", 7)
     assert np.array_equal(pack_lengths(lengths, 64), whole)
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import torch
 
 from pimm.datasets import collate_fn, tally
 from pimm.datasets.multimodal import MultiModalTaskEncoder, TextSample
+from pimm.datasets.order import ShuffledOrder
 from pimm.datasets.packing import build_packing, pack_lengths
+from pimm.datasets.packing.epochs import DROPPED, PackedOrder
 from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.transform import Compose
 from pimm.utils.errors import ConfigError, SampleError
@@ -65,6 +68,20 @@ def test_every_pass_holds_each_sample_once_in_new_packs(longest):
     assert packs_of(stage(Tokens(lengths), seed=1, capacity=capacity).order(), 0) != passes[0]
 
 
+@pytest.mark.parametrize("capacity", [40, 2**15, 10**6])
+def test_a_pass_is_the_same_however_its_planning_is_chunked(capacity, monkeypatch):
+    rooms = np.random.default_rng(0).integers(-1, 20, 300) * (capacity // 20)
+    rooms[rooms < 0] = DROPPED
+
+    def packs():
+        return packs_of(PackedOrder(ShuffledOrder(len(rooms), 0), rooms, capacity, 0), 1)
+
+    whole = packs()
+    for module in ("packer", "epochs"):
+        monkeypatch.setattr(f"pimm.datasets.packing.{module}.CHUNK", 32)
+    assert packs() == whole and sorted(sum(whole, [])) == np.flatnonzero(rooms >= 0).tolist()
+
+
 def test_an_order_that_draws_other_samples_each_pass_is_refused():
     class Drawn(Tokens):
         def make_order(self, seed):
@@ -100,12 +117,9 @@ def test_a_change_that_no_attribute_shows_is_caught_by_measuring_a_few(monkeypat
     assert len(stage(dataset, capacity=10).order()) == 20
 
 
-def test_the_fingerprint_follows_files_tokenizers_and_settings(tmp_path):
-    class Folder:
-        data_root = None
-
-    folder = Folder()
-    folder.data_root = str(tmp_path / "data")
+@pytest.mark.parametrize("attribute", [dict(data_root="data"), dict(source="data/inner")])
+def test_the_fingerprint_follows_files_tokenizers_and_settings(attribute):
+    folder = SimpleNamespace(**attribute)
     os.makedirs("data/inner")
     prints = [fingerprint(folder)]
     for content in ("a", "ab"):
@@ -159,6 +173,15 @@ def test_random_lengths_are_planned_at_their_upper_bound():
     dataset = Clouds(sizes, [dict(type="RandomDropout", dropout_ratio=0.4, dropout_application_ratio=0.7)])
     packing = stage(dataset, capacity=1000)
     assert packing.order().rooms.tolist() == sizes
+
+
+def test_no_room_is_planned_beyond_a_crop(caplog):
+    def crop(cloud):
+        return {"coord": cloud["coord"][: int(len(cloud["coord"]) * np.random.uniform(0.5, 1))][:100]}
+
+    with caplog.at_level(logging.INFO, "pimm"):
+        rooms = stage(Clouds(range(50, 450, 10), [crop]), capacity=1000).order().rooms
+    assert rooms.tolist() == [50, 60, 70, 80, 90] + [100] * 35 and "Lengths are random" in caplog.text
 
 
 def test_a_sample_that_outgrows_its_plan_is_named():

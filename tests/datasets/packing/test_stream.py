@@ -1,10 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from pimm.datasets import collate_fn, tally
 from pimm.datasets.packing import build_packing
 from pimm.datasets.stream import SeededStream
-from pimm.utils.errors import ConfigError
+from pimm.utils.errors import ConfigError, SampleError
 
 
 class Plain:
@@ -73,6 +75,14 @@ def test_each_sample_comes_once_from_a_bounded_buffer_in_full_packs():
     assert sorted(seen) == [number for number in range(700) if number % 7 != 3]
     assert tally.collect() == [("dropped_samples", 1, None)] * 100
     assert max(used) <= 24 and np.mean(used) > 0.96 * 24
+
+
+def test_an_endless_stream_in_which_nothing_fits_is_an_error(monkeypatch):
+    monkeypatch.setattr("pimm.datasets.packing.stream._MOST_UNUSABLE", 25)
+    monkeypatch.setattr(Plain, "__iter__", lambda self: itertools.repeat({"input_ids": [1] * 40, "__key__": "long"}))
+    with pytest.raises(SampleError, match="25 samples before sample long .*capacity=24"):
+        next(packed(Plain(9)).read(0))
+    tally.collect()
 
 
 def test_a_long_sample_is_named():

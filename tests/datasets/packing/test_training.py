@@ -182,6 +182,21 @@ def test_two_ranks_resume_exactly():
     run_ranks(2, _resume_on_ranks, cases)
 
 
+def test_held_out_token_dicts_are_padded_without_a_collate():
+    def loss(name, **data):
+        changes = packed_run(val=dict(type=Tokens, lengths=LENGTHS), **data)
+        train(name, **changes, epoch=1, batch_size_val=3, hooks=hooks(dict(type="AnswerEvaluator")))
+        return rows(name)[-1]["val/loss"]
+
+    assert loss("default") == loss("named", collate="TokenCollator")
+
+
+def test_initial_weights_bring_no_marks_from_their_run():
+    long = train("long", **two_stream_run(), epoch=1)
+    short = train("short", **two_stream_run(sizes=[(2, 3)]), epoch=1, weight="long/model/model_last.pth")
+    assert [own.module.padding.marks[3] for own in (long, short)] == [384, 128]
+
+
 def test_a_resume_refuses_other_packs():
     train_until(1, "run", **packed_run())
     with pytest.raises(ConfigError, match="capacity"):

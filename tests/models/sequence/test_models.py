@@ -97,10 +97,18 @@ def test_mismatches_with_the_data_are_named():
     with pytest.raises(ConfigError, match="num_image_embeddings_per_tile=5, but the model makes 4"):
         vision_model()(byte_encoder(num_image_embeddings_per_tile=5)(mixed_samples()))
     model = HuggingFaceCausalLM(config=GPT2)
+    with pytest.raises(ConfigError, match="no tokens.*TokenCollator"):
+        model({"input_ids": torch.ones(2, 3)})
     with pytest.raises(ConfigError, match="text only"):
         model(byte_encoder()(mixed_samples()))
     with pytest.raises(ConfigError, match="41 tokens, but the model has 40 positions"):
         model(TokenCollator()([Tokens([41])[0]]))
+
+
+def test_rounding_may_reach_past_the_models_last_position():
+    model, collator = HuggingFaceCausalLM(config=GPT2), TokenCollator(pad_to_multiple_of=64)
+    samples = [collator.prepare(sample) for sample in Tokens([40, 3])]
+    assert_close(gradients(model, collator.collate_packs([samples])), gradients(model, collator(samples)))
 
 
 def test_images_reach_their_own_places():
