@@ -71,5 +71,8 @@ def _write(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> Non
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+    except KeyError as error:
+        names = [key for key, tensor in tensors.items() if tensor.dtype in error.args]
+        raise ConfigError(f"safetensors has no type for {error}, which {', '.join(names[:3])} has.") from None
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"{path} cannot be written: {error}") from None

@@ -53,6 +53,11 @@ def test_views_are_written_whole_and_what_is_no_tensor_is_named(capsys):
     assert "tensors only: extra" in capsys.readouterr().err
 
 
+def test_a_type_that_safetensors_lacks_is_named(capsys):
+    torch.save({"filter": torch.ones(2, dtype=torch.complex128)}, "old.pth")
+    assert main(["export", "old.pth", "out.safetensors"]) == 2 and "complex128, which filter" in capsys.readouterr().err
+
+
 def test_a_failed_write_leaves_the_old_file(monkeypatch, capsys):
     def fill_the_disk(tensors, path, metadata):
         Path(path).write_bytes(b"half")

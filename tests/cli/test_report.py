@@ -138,6 +138,11 @@ def test_a_few_grids_of_each_series_are_embedded_the_last_first(monkeypatch):
     assert report("run").sections["Samples"] == ["run", "digits", "1 of 10", "step 10"]
 
 
+def test_a_value_loss_is_no_validation_figure():
+    best = report(written("run", [{"value_loss": 1, "train/loss": 2}])).sections["Best figures"]
+    assert "train/loss" in best
+
+
 def test_large_groups_of_tags_fold_away_in_their_natural_order():
     shown = report(written("run", [{f"norm/layer{n}": n for n in range(30)} | {"train/loss": 1}]))
     assert shown.values("figure", "data-tag") == ["train/loss", *(f"norm/layer{n}" for n in range(30))]

@@ -15,8 +15,8 @@ from pimm.writers.report.chart import draw_chart
 from pimm.writers.report.markup import Markup, colour_of, element, figure_text, swatch
 from pimm.writers.report.runs import Run
 
-_HELD_OUT = ("val", "test")
-_FIRST_GROUPS = (*_HELD_OUT, "train", "train_batch", "params")
+_IS_HELD_OUT = re.compile(r"(e?val|valid|validation|test)(?![a-z])", re.I)
+_FIRST_GROUPS = ("val", "test", "train", "train_batch", "params")
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|nll|ppl|fid|[cw]er|err)(?![a-z])", re.I)
 _PARTS = ("data", "step", "validation", "saving", "logging", "hooks")
 _POINTS_A_CURVE, _POINTS_A_PAGE, _FEWEST_POINTS = 300, 200_000, 50
@@ -115,7 +115,7 @@ def _tags(runs: Sequence[Run]) -> list[str]:
 def _best(runs: Sequence[Run]) -> Markup | None:
     """The held-out figures or, where nothing was validated, the losses. The winner of each row stands out."""
     tags = _tags(runs)
-    chosen = [tag for tag in tags if tag.startswith(_HELD_OUT)] or [tag for tag in tags if "loss" in tag]
+    chosen = [tag for tag in tags if _IS_HELD_OUT.match(tag)] or [tag for tag in tags if "loss" in tag]
     rows = []
     for tag in chosen:
         side, pick = ("lowest", min) if _LOWER_IS_BETTER.search(tag) else ("highest", max)
