@@ -99,15 +99,18 @@ class EvalLoader:
             with _full_precision():
                 samples = self._samples.load(indices, base, indices)[1]
             for share in group:
-                size = len(share) or 1
-                own, samples = samples[:size], samples[size:]
-                if self.collate is not collate_fn:  # The default draws nothing.
-                    seed_host(seed_at(base, -1 - (share[0] if share else 0)))
-                with _full_precision():
-                    data = self.collate(own)
-                for name, _, note in tally.collect():  # Kept out of the training data's counters.
-                    logger.warning(f"Held-out data: {note or name}")
-                yield MicroBatch(data, list(share), len(share))
+                yield self._take(share, samples, base)
+
+    def _take(self, share: range, samples: list[Any], base: int) -> MicroBatch:
+        """Collate `share` from the front of `samples`, which lets go of them."""
+        if self.collate is not collate_fn:  # The default draws nothing.
+            seed_host(seed_at(base, -1 - (share[0] if share else 0)))
+        with _full_precision():
+            data = self.collate(samples[: len(share) or 1])
+        del samples[: len(share) or 1]
+        for name, _, note in tally.collect():  # Kept out of the training data's counters.
+            logger.warning(f"Held-out data: {note or name}")
+        return MicroBatch(data, list(share), len(share))
 
     def _stream_batches(self) -> Iterator[MicroBatch]:
         """A stream splits itself over ranks, so its samples are numbered in turns: rank 0's first, rank 1's first..."""

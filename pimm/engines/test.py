@@ -207,8 +207,8 @@ class SemSegTester(TesterBase):
                 f"No fragment holds {missed} of the {len(votes)} points of {name!r}. In test_cfg, voxelize needs "
                 "mode='test', crop needs mode='all', and no other transform may drop points."
             )
-        collate, step = build_collate(self.cfg.data.get("collate"), None), self.cfg.batch_size_test_per_gpu
-        scores = None
+        collate = build_collate(self.cfg.data.get("collate"), getattr(self.test_loader, "dataset", None))
+        scores, step = None, self.cfg.batch_size_test_per_gpu
         for start in range(0, len(fragments), step):
             part = self.logits(collate(fragments[start : start + step]), "seg_logits").float().softmax(dim=1)
             scores = part.new_zeros(len(votes), part.shape[1]) if scores is None else scores

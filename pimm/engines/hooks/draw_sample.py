@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.every_n import EveryN
-from pimm.engines.inference import cast_floats, gathering_in, model_dtype, wants_ema
+from pimm.engines.inference import cast_floats, gathering_in, model_dtype, observing, wants_ema
 from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions
 from pimm.models.diffusion.sampling import heun_sample
 from pimm.models.diffusion.scoring import fixed_noise, predict_x0
@@ -97,14 +97,14 @@ class EveryNDrawSample(EveryN):
             raise ConfigError(f"Drawing needs a model with get_x0_and_condition and denoise, unlike {_name(model)}.")
         if any(self.guidance) and not hasattr(model, "drop_condition"):
             raise ConfigError(f"guidance={self.guidance} needs {_name(model)}.drop_condition. Or set guidance=[0].")
-        self._shown = self.trainer.build_eval_loader(dataset_name, self.n_viz_sample, max_samples=self.n_viz_sample)
+        most = self.n_viz_sample * comm.get_world_size()  # One batch a rank. A stream deals its samples out in turns.
+        self._shown = self.trainer.build_eval_loader(dataset_name, self.n_viz_sample, max_samples=most)
 
     @contextmanager
     def _evaluating(self, trainer: Any) -> Iterator[Any]:
         """The model with the chosen weights. Whatever it draws in here is fixed, and leaves no trace outside."""
-        use_ema = wants_ema(trainer, self.is_ema)
         try:
-            with preserved_rng(), trainer.evaluating(ema=use_ema) as model, gathering_in(model, _MODEL_METHODS):
+            with preserved_rng(), observing(trainer, self.is_ema) as model, gathering_in(model, _MODEL_METHODS):
                 seed_all(0)
                 yield model
         finally:

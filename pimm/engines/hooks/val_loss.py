@@ -112,10 +112,8 @@ class ValLossComputation(EveryNDrawSample):
             if batch.samples:
                 samples += batch.samples
                 scores.append(score)
-        if not scores:
-            return torch.zeros(2 + max(len(sigmas), 1), dtype=torch.float64)
-        sums = _sum_errors(scores) if sigmas else _sum_losses(scores)
-        return torch.cat([sums.new_tensor([samples]), sums])
+        sums = (_sum_errors if sigmas else _sum_losses)(scores) if scores else [0] * (1 + max(len(sigmas), 1))
+        return torch.tensor([samples, *sums], dtype=torch.float64)
 
 
 def _x0_errors(model: Any, data: Any, batch: MicroBatch, sigmas: list[float]) -> Tensor:
@@ -127,9 +125,9 @@ def _x0_errors(model: Any, data: Any, batch: MicroBatch, sigmas: list[float]) ->
     return torch.stack([error for _, error in predict_x0(model, x0, condition, ids, sigmas)])
 
 
-def _sum_errors(scores: list[Tensor]) -> Tensor:
+def _sum_errors(scores: list[Tensor]) -> list[float]:
     errors = torch.cat(scores, dim=1).cpu().double()
-    return torch.cat([errors.new_tensor([errors.shape[1]]), errors.sum(dim=1)])
+    return [errors.shape[1], *errors.sum(dim=1).tolist()]
 
 
 def _loss_and_count(model: Any, data: Any, batch: MicroBatch) -> tuple[Any, Any]:
@@ -139,7 +137,7 @@ def _loss_and_count(model: Any, data: Any, batch: MicroBatch) -> tuple[Any, Any]
     return outputs["loss"], outputs.get("loss_count", batch.samples)
 
 
-def _sum_losses(scores: list[tuple[Any, Any]]) -> Tensor:
-    losses, counts = (torch.tensor(to_numbers(column), dtype=torch.float64) for column in zip(*scores, strict=True))
+def _sum_losses(scores: list[tuple[Any, Any]]) -> list[float]:
+    losses, counts = map(to_numbers, zip(*scores, strict=True))
     # A mean over nothing may be NaN, and counts for nothing.
-    return torch.stack([counts.sum(), (losses * counts)[counts > 0].sum()])
+    return [sum(counts), sum(float(loss) * count for loss, count in zip(losses, counts, strict=True) if count > 0)]

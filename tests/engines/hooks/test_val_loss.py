@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from pimm.checkpoint.weights import read_weights
@@ -84,14 +85,16 @@ class PictureStream(torch.utils.data.IterableDataset):
 
 
 def on_a_stream(folder):
-    changes = denoising(hooks=hooks(validation(batch_size=2)), parallel=dict(strategy="fsdp2"))
+    drawing = dict(n_viz_sample=3, guidance=[])
+    changes = denoising(hooks=hooks(validation(batch_size=2, **drawing)), parallel=dict(strategy="fsdp2"))
     changes["data"]["val"] = dict(type=PictureStream)
     return weights(train(folder, **changes)), rows(folder)[-1]
 
 
-def test_a_stream_that_ends_unevenly_is_scored_exactly(tmp_path):
+def test_a_stream_that_ends_unevenly_is_scored_exactly_and_fills_the_grid(tmp_path):
     state, row = run_ranks(2, on_a_stream, tmp_path / "run")[0]
     assert row["val_samples/reg"] == 5
+    assert Image.open(tmp_path / "run/samples/step_00000002_val_x0_pred_reg.png").width // 48 == 3
     assert row["val_loss/reg"] == pytest.approx(sum(direct_x0_errors(state, 5)) / 4, abs=1e-6)
 
 
@@ -204,6 +207,23 @@ def test_the_pass_casts_floats_alone_and_restores_each_mode(tmp_path):
     assert [batch[key].dtype for key in ("x", "id", "pixels")] == [torch.float64, torch.int64, torch.uint8]
     assert batch["words"] == ["a cat"] and not has_gradients and not was_training
     assert trainer.hooks[-1].results == [(True, False)] * 2
+
+
+class Centring(Net):
+    """Keeps a running mean of its inputs in either mode, as the observers of quantisation-aware training do."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, batch):
+        self.mean.lerp_(batch["x"].mean(dim=0), 0.5)
+        return super().forward(batch | dict(x=batch["x"] - self.mean))
+
+
+def test_buffers_that_move_in_eval_mode_are_put_back(tmp_path):
+    changes = dict(model=dict(type=Centring), data=dict(train=dict(type=Points), val=dict(type=Points, size=5)))
+    assert_same(train(tmp_path / "seen", hooks=hooks(validation()), **changes), train(tmp_path / "bare", **changes))
 
 
 def test_the_lowest_figure_saves_the_best_at_its_step(tmp_path):
