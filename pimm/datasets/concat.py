@@ -28,6 +28,8 @@ class ConcatDataset(Dataset):
                 raise ConfigError(f"datasets[{place}] is empty.")
         self.loop = loop
         self.collate_fn = getattr(self.datasets[0], "collate_fn", None)
+        self.test_mode = all(getattr(dataset, "test_mode", True) for dataset in self.datasets)
+        self.draws_random = any(getattr(dataset, "draws_random", False) for dataset in self.datasets)
         self._starts = [0, *accumulate(len(dataset) for dataset in self.datasets)]
 
     def _locate(self, idx: int) -> tuple[int, int]:

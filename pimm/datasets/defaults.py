@@ -52,6 +52,7 @@ class DefaultDataset(Dataset):
         self.data_root = os.fspath(data_root)
         self.transform = Compose(transform)
         self.test_mode = test_mode
+        self.test_cfg, self.cache = test_cfg, cache  # Pointcept's subclasses read both.
         self.ignore_index = ignore_index
         self.loop = 1 if test_mode else loop
         self.num_classes = num_classes

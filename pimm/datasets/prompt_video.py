@@ -1,6 +1,7 @@
 """A folder of video files, each with its prompt."""
 
 import codecs
+import logging
 import os
 import unicodedata
 from pathlib import Path
@@ -13,7 +14,9 @@ from pimm.datasets.builder import DATASETS
 from pimm.datasets.video_files import read_clip
 from pimm.utils.errors import ConfigError, import_extra
 
-_VIDEO_SUFFIXES = ".3gp .avi .flv .gif .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv"
+logger = logging.getLogger("pimm")
+
+_VIDEO_SUFFIXES = ".3gp .asf .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .webm .wmv .y4m"
 
 
 @DATASETS.register_module()
@@ -86,7 +89,10 @@ def _list_files(path: str) -> tuple[list[Path], dict[str, Path]]:
     videos = [file for file in files if file.suffix.lower() in _VIDEO_SUFFIXES.split()]
     if not videos:
         raise ConfigError(f"path={os.fspath(path)!r} holds no video file ({_VIDEO_SUFFIXES}).")
-    return videos, {_stem(file): file for file in files if file.suffix.lower() == ".txt"}
+    prompts = {_stem(file): file for file in files if file.suffix.lower() == ".txt"}
+    if unused := sorted(prompts.keys() - set(map(_stem, videos))):
+        logger.warning(f"{len(unused)} of the .txt files have no video and are left out, such as {prompts[unused[0]]}.")
+    return videos, prompts
 
 
 def _read_prompt(file: Path) -> str:

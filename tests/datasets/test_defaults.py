@@ -140,7 +140,7 @@ def test_concat_joins_datasets_and_passes_the_run_on(root):
     parts = [dict(type="DefaultDataset", data_root=str(root), split=split) for split in ("val", "train")]
     joined = build_dataset(dict(type="ConcatDataset", datasets=parts, loop=2))
     assert [len(sample["coord"]) for sample in joined] == [13, 14, 11, 12] * 2
-    assert joined.sample_id(7) == str(root / "train/b")
+    assert joined.sample_id(7) == str(root / "train/b") and joined.test_mode is False
     joined.bind_run(SimpleNamespace(data=dict(num_classes=2)), None)
     with pytest.raises(ValueError, match="label 2"):
         joined[3]

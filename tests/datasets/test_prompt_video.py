@@ -132,3 +132,10 @@ def test_a_bad_clip_is_named(tmp_path, spoil, message):
     spoil(tmp_path / "holiday.mp4")
     with pytest.raises(ValueError, match=message):
         read(tmp_path)
+
+
+def test_a_prompt_without_a_video_is_reported(tmp_path, caplog):
+    write(tmp_path / "a.mp4", pictures())
+    write(tmp_path / "b.nut", pictures())
+    assert len(PromptVideoItemDataset(str(tmp_path))) == 1
+    assert "1 of the .txt files" in caplog.text and "b.txt" in caplog.text

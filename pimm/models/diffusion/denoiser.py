@@ -119,6 +119,12 @@ class PreconditionedDenoiser(nn.Module):
             embeddings, mask = self.text_encoder(captions)
             batch = {**batch, TEXT_EMBEDDINGS: embeddings, TEXT_MASK: mask}
         condition = {name: _entry(batch, key, "condition") for name, key in self.condition_keys.items()}
+        for name, value in condition.items():
+            if not isinstance(value, Tensor):
+                raise ConfigError(
+                    f"model.condition.{name} must name a tensor, and {self.condition_keys[name]!r} is a "
+                    f"{type(value).__name__}. For captions, set model.text_encoder and name {TEXT_EMBEDDINGS!r}."
+                )
         return x0.to(torch.promote_types(x0.dtype, torch.float32)), condition
 
     def drop_condition(self, condition: Mapping[str, Any], where: Tensor | None = None) -> dict[str, Any]:

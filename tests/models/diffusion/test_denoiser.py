@@ -116,3 +116,9 @@ def test_a_tokenizer_is_frozen_and_works_in_latents():
     model = PreconditionedDenoiser(Spy(), tokenizer=Tokenizer(nn.Conv3d(3, 3, 1), nn.Dropout())).train()
     x0, _ = model.get_x0_and_condition(dict(video=torch.ones(1, 3, 4, 2, 2)))
     assert x0.shape[2] == 2 and x0.all() and not x0.requires_grad and model.decode(x0).shape[2] == 4
+
+
+def test_captions_are_no_condition_without_an_encoder():
+    model = PreconditionedDenoiser(Spy(), condition=dict(text="prompt"))
+    with pytest.raises(ConfigError, match="'prompt' is a list.*text_encoder"):
+        model(dict(image=torch.ones(1, 3, 2, 2), prompt=["a cat"]))
