@@ -176,7 +176,7 @@ class Accumulator:
             return False
         if "loss_count" in outputs:
             raise ValueError(
-                "The model returns 'loss_count', which it did not at the first step. On several ranks, always return it."
+                "The model returns 'loss_count', unlike at the first step. On several ranks, always return it."
             )
         return True
 
