@@ -77,7 +77,7 @@ class EvalLoader:
         if self._samples.dataset is not self.dataset:
             self._samples = SampleLoader(self.dataset)
         size, stride = self._size(), self.batch_size * comm.get_world_size()
-        starts = (turn * stride + comm.get_rank() * self.batch_size for turn in range(len(self)))
+        starts = range(comm.get_rank() * self.batch_size, len(self) * stride, stride)
         shares = (range(start, min(start + self.batch_size, size)) for start in starts)
         if self.num_workers and len(self) > 1:
             reader = Reader.map(self._load, shares, Workers(min(self.num_workers, len(self))))

@@ -196,6 +196,8 @@ class SemSegTester(TesterBase):
     def _scores(self, cloud: Mapping[str, Any], name: str) -> Tensor:
         fragments = cloud.get("fragment_list")
         if fragments is None:
+            if "coord" not in cloud:
+                raise ConfigError("SemSegTester needs point clouds in data.test. Is test.type the right tester?")
             fragments = [{**cloud, "index": torch.arange(len(cloud["coord"]))}]
         if not fragments or any("index" not in fragment for fragment in fragments):
             raise ConfigError(f"The fragments of {name!r} have no 'index'. Add it to Collect's keys in post_transform.")

@@ -174,6 +174,12 @@ def test_a_setup_that_would_miss_points_is_refused(tmp_path, root, test, message
         run_tester(tmp_path / "out", root, test)
 
 
+def test_the_default_tester_says_that_it_needs_clouds(tmp_path):
+    cfg = config(tmp_path / "out", data=dict(train=dict(type=Points), test=dict(type=Points)))
+    with pytest.raises(ConfigError, match="right tester"):
+        build_tester(cfg, Voter()).test()
+
+
 def test_weights_are_needed(tmp_path, root):
     with pytest.raises(ConfigError, match="nothing to test"):
         build_tester(config(tmp_path / "out", **segmentation(root)))

@@ -43,7 +43,7 @@ def select_points(sample: Sample, rows: np.ndarray) -> Sample:
             if len(values) != size:
                 raise ValueError(f"{describe(sample)} has {size} points, but {len(values)} rows of {key!r}.")
             selected[key] = values.take(rows, axis=0) if isinstance(values, np.ndarray) else values[rows]
-    if np.ndim(sample.get("inverse")) == 1 and "inverse" not in point_keys(sample):
+    if "inverse" in sample and np.ndim(sample["inverse"]) == 1 and "inverse" not in point_keys(sample):
         places = np.full(size + 1, -1)  # The spare last place keeps -1 as it is.
         places[:size][rows] = np.arange(len(rows))
         selected["inverse"] = places[sample["inverse"]]

@@ -134,7 +134,8 @@ def _loss_and_count(model: Any, data: Any, batch: MicroBatch) -> tuple[Any, Any]
     outputs = model(data)
     if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
         raise ConfigError(f"{type(model).__name__} returns no 'loss' in eval mode, which ValLossComputation needs.")
-    return outputs["loss"], outputs.get("loss_count", batch.samples)
+    loss = outputs["loss"]  # On a GPU it stays there until the pass ends, so that no batch waits for the device.
+    return loss.item() if getattr(loss, "is_cpu", False) else loss, outputs.get("loss_count", batch.samples)
 
 
 def _sum_losses(scores: list[tuple[Any, Any]]) -> list[float]:
