@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from pimm.engines.step import BufferBackup
 from pimm.utils.errors import ConfigError
 
 
@@ -18,18 +17,6 @@ def wants_ema(trainer: Any, is_ema: bool | None) -> bool:
     if is_ema and trainer.ema is None:
         raise ConfigError("is_ema=True, but no hook keeps an average. Add dict(type='ModelEMA') to hooks.")
     return trainer.ema is not None if is_ema is None else is_ema
-
-
-@contextmanager
-def observing(trainer: Any, is_ema: bool | None) -> Iterator[Any]:
-    """`trainer.evaluating`, which also puts back the buffers that a model changes even in eval mode."""
-    with trainer.evaluating(ema=wants_ema(trainer, is_ema)) as model:
-        buffers = BufferBackup(model)
-        buffers.save()
-        try:
-            yield model
-        finally:
-            buffers.restore()
 
 
 def model_dtype(model: nn.Module) -> torch.dtype:

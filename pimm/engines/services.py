@@ -17,6 +17,7 @@ from pimm.engines import data, parallel
 from pimm.engines.device import to_device
 from pimm.engines.hooks.default import HookBase
 from pimm.engines.saving import SavePolicy
+from pimm.engines.step import BufferBackup
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.events import EventStorage
@@ -138,6 +139,9 @@ class TrainerServices:
             if self.is_sharded:
                 stack.callback(parallel.reshard, self.module)
             parallel.broadcast_buffers(self.module)
+            buffers = BufferBackup(self.module)  # Some models change theirs even in eval mode.
+            buffers.save()
+            stack.callback(buffers.restore)
             stack.enter_context(torch.no_grad())
             stack.enter_context(self.autocast())
             self.module.eval()

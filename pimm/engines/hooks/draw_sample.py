@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.every_n import EveryN
-from pimm.engines.inference import cast_floats, gathering_in, model_dtype, observing, wants_ema
+from pimm.engines.inference import cast_floats, gathering_in, model_dtype, wants_ema
 from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions
 from pimm.models.diffusion.sampling import heun_sample
 from pimm.models.diffusion.scoring import fixed_noise, predict_x0
@@ -104,7 +104,8 @@ class EveryNDrawSample(EveryN):
     def _evaluating(self, trainer: Any) -> Iterator[Any]:
         """The model with the chosen weights. Whatever it draws in here is fixed, and leaves no trace outside."""
         try:
-            with preserved_rng(), observing(trainer, self.is_ema) as model, gathering_in(model, _MODEL_METHODS):
+            evaluating = trainer.evaluating(wants_ema(trainer, self.is_ema))
+            with preserved_rng(), evaluating as model, gathering_in(model, _MODEL_METHODS):
                 seed_all(0)
                 yield model
         finally:

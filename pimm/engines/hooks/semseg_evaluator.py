@@ -14,7 +14,7 @@ from pimm.datasets.samples import sample_name
 from pimm.datasets.transform.points import checked_inverse
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.inference import observing, wants_ema
+from pimm.engines.inference import wants_ema
 from pimm.models.heads import cloud_index
 from pimm.utils import comm
 from pimm.utils.class_report import ClassReport
@@ -80,7 +80,7 @@ class SemSegEvaluator(HookBase):
         """`loss`, `mIoU`, `mAcc` and `allAcc` over `data.val`, and the classes' own. All ranks call this together."""
         trainer = self.trainer
         report, totals = ClassReport(trainer.cfg.data), torch.zeros(2, dtype=torch.float64)
-        with observing(trainer, self.is_ema) as model:
+        with trainer.evaluating(wants_ema(trainer, self.is_ema)) as model:
             for batch in batches_of(_noting_inverse_ends(trainer.val_loader)):
                 inputs = trainer.to_device(batch.data)
                 outputs = model(dict(inputs))
