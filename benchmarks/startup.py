@@ -1,12 +1,14 @@
 """From starting the interpreter to the end of the first step. pimm goes through its command line and a config file."""
 
 import argparse
+import compileall
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
+import pimm
 from benchmarks.harness import compare, quiet_folder, report
 from benchmarks.loops import LOOPS
 
@@ -66,6 +68,7 @@ def main(argv=None):
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args(argv)
+    compileall.compile_dir(Path(pimm.__file__).parent, quiet=1)  # As pip has done for torch and the peers.
     names = list(LOOPS)[: 2 if args.no_peers else None]
     report(
         "Start to the first step", compare({name: partial(timed, name) for name in names}, args.rounds), "at most 1.2x"

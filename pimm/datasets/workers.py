@@ -13,6 +13,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -107,11 +108,11 @@ class _Produced(IterableDataset[Any]):
             yield _failure(error)
 
 
-def _start_worker(worker_id: int) -> None:
+def _start_worker(parent: int, worker_id: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    exit_with_parent(os.getppid())
+    exit_with_parent(parent)
 
 
 def _unchanged(value: Any) -> Any:
@@ -155,7 +156,7 @@ class Reader:
                     num_workers=workers.processes,
                     collate_fn=_unchanged,
                     pin_memory=workers.pin_memory,
-                    worker_init_fn=_start_worker,
+                    worker_init_fn=partial(_start_worker, os.getpid()),
                     generator=torch.Generator(),
                     prefetch_factor=workers.prefetch,
                 )

@@ -12,6 +12,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
+
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import STOP_SIGNALS, own_command
 
@@ -111,8 +113,6 @@ def _run_ranks(per_machine: int, machines: int, machine_rank: int, endpoint: str
 
 
 def _forward_signals() -> None:
-    import psutil
-
     received: list[int] = []
 
     def forward(number: int, frame: Any) -> None:

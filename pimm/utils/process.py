@@ -6,7 +6,10 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from pimm.utils.redaction import redact_command
 
@@ -14,11 +17,14 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 def exit_with_parent(parent: int) -> None:
-    """End this process within a moment of the death of the process `parent`."""
+    """End this process within a moment of the death of the process `parent`, which may be dead already."""
+    nearest = os.getppid()  # Another, if a fork server stands in between.
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while os.getppid() == nearest and (nearest == parent or process.status() != psutil.STATUS_ZOMBIE):
+                time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, name="pimm-parent", daemon=True).start()

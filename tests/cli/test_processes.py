@@ -156,6 +156,13 @@ def test_ranks_do_not_outlive_torchrun():
     assert job.end(open_gate=False)[0] == -signal.SIGKILL and len(job.family) == 4
 
 
+def test_a_worker_whose_parent_died_while_it_was_starting_exits():
+    dead = subprocess.Popen([sys.executable, "-c", ""])
+    dead.wait()
+    code = f"import time, pimm.utils.process as own; own.exit_with_parent({dead.pid}); time.sleep(100)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, timeout=60).stderr == b""
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
