@@ -11,6 +11,7 @@ from typing import Any
 
 from pimm.datasets import tally
 from pimm.datasets.batches import MicroBatch, Step
+from pimm.datasets.collate import collate_fn
 from pimm.datasets.feed import Batching, Feed
 from pimm.datasets.mix import is_mixed, merge_pairs
 from pimm.datasets.order import Order, ShuffledOrder
@@ -87,7 +88,8 @@ class StepFetcher:
             # An order of the dataset's own may repeat an index within a pass, and each visit deserves its own seed.
             positions = slots if type(self.order) is ShuffledOrder else range(first, first + len(slots))
             ids, samples = self.samples.load(slots, self._sample_base, positions)
-            seed_host(seed_at(self._collate_base, first))
+            if self.batching.collate is not collate_fn:  # The default draws nothing.
+                seed_host(seed_at(self._collate_base, first))
             return MicroBatch(self.batching.collate(samples), ids, len(ids))
         loaded = [self.samples.load(pack, self._sample_base, pack, replace=False) for pack in slots]
         kept = [[pair for pair in zip(*pack, strict=True) if pair[1] is not None] for pack in loaded]
