@@ -62,7 +62,7 @@ def digits_in_pimm(workers, epochs):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     for title, jobs in [("tensors", (tensors_by_hand, tensors_in_pimm)), ("digits", (digits_by_hand, digits_in_pimm))]:

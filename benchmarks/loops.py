@@ -9,6 +9,13 @@ import torch
 from benchmarks.workload import RATE, settings
 
 
+class Ready(torch.utils.data.DataLoader):
+    """For the trainers that want a `DataLoader`: one that costs no more than the list does."""
+
+    def __iter__(self):
+        return iter(self.dataset)
+
+
 def _device(batches):
     return batches[0]["x"].device.type
 
@@ -44,7 +51,7 @@ def pimm(model, batches, every, folder):
     from pimm.config import default_hooks, make_config
     from pimm.engines.train import Trainer
 
-    class Ready(Trainer):
+    class OnList(Trainer):
         def build_model(self):
             return model
 
@@ -54,7 +61,7 @@ def pimm(model, batches, every, folder):
     hooks = [
         hook | ({"log_frequency": every} if hook["type"] == "InformationWriter" else {}) for hook in default_hooks()
     ]
-    Ready(make_config(settings(folder, hooks=hooks, device=_device(batches)))).train()
+    OnList(make_config(settings(folder, hooks=hooks, device=_device(batches)))).train()
 
 
 def ignite(model, batches, every, folder):
@@ -93,7 +100,7 @@ def mmengine(model, batches, every, folder):
     runner = Runner(
         Model(),
         folder,
-        torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=dict),
+        Ready(batches),
         train_cfg=dict(by_epoch=True, max_epochs=1),
         optim_wrapper=dict(optimizer=dict(type="SGD", lr=RATE)),
         default_hooks=dict(logger=dict(type="LoggerHook", interval=every), checkpoint=None, sampler_seed=None),
@@ -109,7 +116,7 @@ def hugging_face(model, batches, every, folder):
 
     from transformers import Trainer, TrainingArguments
 
-    class Ready(Trainer):
+    class OnList(Trainer):
         def get_train_dataloader(self):
             return batches
 
@@ -130,7 +137,7 @@ def hugging_face(model, batches, every, folder):
         disable_tqdm=True,
         use_cpu=_device(batches) == "cpu",
     )
-    Ready(model, arguments, train_dataset=batches).train()
+    OnList(model, arguments, train_dataset=batches).train()
 
 
 def lightning(model, batches, every, folder):
@@ -162,7 +169,7 @@ def lightning(model, batches, every, folder):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=dict))
+    trainer.fit(Module(), Ready(batches))
 
 
 LOOPS = {

@@ -37,7 +37,7 @@ def main(argv=None):
         "no replay": partial(seconds_a_step, args.batches, None),
         "replay": partial(seconds_a_step, args.batches, 1),
     }
-    fast = compare(rivals, 3 * args.rounds)
+    fast = compare(rivals, 6 * args.rounds)
     report("Replay: a fast source and a factor of 1, time a step", fast, "at most 1.05x")
     delay = 4 * sorted(fast["no replay"])[len(fast["no replay"]) // 2]
     rivals = {name: partial(seconds_a_step, args.batches, n, delay) for name, n in (("no replay", None), ("replay", 4))}
