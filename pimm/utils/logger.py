@@ -66,9 +66,10 @@ handler = RunHandler()
 
 
 def get_root_logger() -> logging.Logger:
-    """The `pimm` logger, with its handler in place."""
+    """The `pimm` logger, ready to write. A level that the user gave it is kept."""
     logger = logging.getLogger("pimm")
-    if handler not in logger.handlers:
-        logger.addHandler(handler)
+    logger.addHandler(handler)
+    logger.disabled = False  # By default, `logging.config.dictConfig` turns off every logger that it does not name.
+    if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     return logger

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import math
 import os
 import pty
@@ -158,6 +159,14 @@ def test_a_pipe_gets_few_plain_lines_and_the_file_all(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert 1 <= shown.count("Train:") <= 2 + 3 * (time.monotonic() - started) and "\x1b" not in shown
     assert (tmp_path / "train.log").read_text().count("Train:") == 300
+
+
+@pytest.mark.parametrize("change", [("disabled", True), ("level", logging.NOTSET)])
+def test_a_run_speaks_after_the_program_has_configured_logging(tmp_path, change):
+    train(tmp_path / "first")
+    setattr(logging.getLogger("pimm"), *change)
+    train(tmp_path / "second")
+    assert "Time: " in (tmp_path / "second/train.log").read_text()
 
 
 class Redraw(HookBase):
