@@ -81,8 +81,8 @@ def peak_bytes(function):
         tracemalloc.stop()
 
 
-def show_growth(title, rivals, rounds=3):
-    report(f"Growth: {title}", compare(rivals, rounds, warmup=0), "10x")
+def show_growth(title, rivals):
+    report(f"Growth: {title}", compare(rivals, rounds=7), "10x")
     print("  peak memory: " + ", ".join(f"{peak_bytes(own) / 1e6:.1f} MB for {name}" for name, own in rivals.items()))
 
 
@@ -100,7 +100,7 @@ def main(argv=None):
     show_speed(args.size)
     sizes = {f"{size:,} lengths": log_normal(size) for size in (args.size, 10 * args.size)}
     show_growth("pack_lengths", {name: lambda own=own: pack_lengths(own, CAPACITY) for name, own in sizes.items()})
-    show_growth("planning a pass", {name: lambda own=own: plan_pass(own) for name, own in sizes.items()}, rounds=1)
+    show_growth("planning a pass", {name: lambda own=own: plan_pass(own) for name, own in sizes.items()})
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ The shuffle is built from integer arithmetic alone, so it does not change with t
 2**18 samples are sorted by a hash. Beyond that a Feistel network maps each position on demand, in constant memory.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -43,17 +44,21 @@ def permutation(size: int, seed: int) -> np.ndarray:
 
 def permute(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Where a permutation of range(size) sends `positions`, without building all of it."""
-    half = np.uint64((max(size - 1, 3).bit_length() + 1) // 2)
-    mask = (np.uint64(1) << half) - np.uint64(1)
+    side, shift = np.uint64(math.isqrt(max(size - 1, 3)) + 1), np.uint64(32)
     keys = [np.uint64(derive_seed(seed, turn)) for turn in range(_FEISTEL_ROUNDS)]
-    values = np.array(positions, dtype=np.uint64)
-    outside = np.arange(len(values))
-    while len(outside):  # The network permutes a power of four; walk on until each value is back in range.
-        left, right = values[outside] >> half, values[outside] & mask
+
+    def network(values: np.ndarray) -> np.ndarray:
+        """A permutation of the smallest square that holds range(size)."""
+        left = values // side
+        right = values - left * side
         for key in keys:
-            left, right = right, left ^ (_mix(right + key) & mask)
-        values[outside] = (left << half) | right
-        outside = outside[values[outside] >= size]
+            total = left + ((_mix(right + key) >> shift) * side >> shift)
+            left, right = right, np.minimum(total, total - side)  # Modulo `side`: below it, the difference wraps.
+        return left * side + right
+
+    values = network(np.asarray(positions, dtype=np.uint64))
+    while len(outside := np.flatnonzero(values >= size)):  # Walk on until each value is back in range.
+        values[outside] = network(values[outside])
     return values.astype(np.int64)
 
 
@@ -69,6 +74,10 @@ class ShuffledOrder:
         return self.size
 
     def slots(self, epoch: int, start: int, stop: int) -> list[int]:
+        return self.indices(epoch, start, stop).tolist()
+
+    def indices(self, epoch: int, start: int, stop: int) -> np.ndarray:
+        """`slots`, as an array that must not be changed."""
         stop = min(stop, self.size)
         held_epoch, first, indices = self._window
         if held_epoch != epoch or start < first or stop > first + len(indices):
@@ -79,4 +88,4 @@ class ShuffledOrder:
                 positions = np.arange(start, min(max(stop, start + _BLOCK), self.size))
                 first, indices = start, permute(positions, self.size, seed)
             self._window = (epoch, first, indices)
-        return indices[start - first : stop - first].tolist()
+        return indices[start - first : stop - first]

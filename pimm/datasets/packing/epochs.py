@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pimm.datasets.order import Order, permutation
+from pimm.datasets.order import Order, ShuffledOrder, permutation
 from pimm.datasets.packing.packer import CHUNK, Histogram, chunks
 from pimm.utils.errors import ConfigError
 from pimm.utils.seeding import derive_seed
@@ -51,10 +51,9 @@ class PackedOrder:
         """The indices of a pass that are not dropped, in the source's order, and their rooms."""
         size = len(self.source)
         indices: np.ndarray = np.empty(size, np.int32 if len(self.rooms) < 2**31 else np.int64)
+        read = self.source.indices if type(self.source) is ShuffledOrder else self.source.slots
         for number, own in enumerate(chunks(indices)):
-            own[:] = np.fromiter(
-                self.source.slots(epoch, number * CHUNK, number * CHUNK + len(own)), np.int64, len(own)
-            )
+            own[:] = read(epoch, number * CHUNK, number * CHUNK + len(own))
         rooms = self._narrow_rooms[indices]
         kept = rooms != DROPPED
         return (indices, rooms) if kept.all() else (indices[kept], rooms[kept])
