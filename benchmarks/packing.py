@@ -81,8 +81,8 @@ def peak_bytes(function):
         tracemalloc.stop()
 
 
-def show_growth(title, rivals):
-    report(f"Growth: {title}", compare(rivals, rounds=7), "10x")
+def show_growth(title, rivals, rounds=7):
+    report(f"Growth: {title}", compare(rivals, rounds), "10x")
     print("  peak memory: " + ", ".join(f"{peak_bytes(own) / 1e6:.1f} MB for {name}" for name, own in rivals.items()))
 
 

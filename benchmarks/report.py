@@ -57,7 +57,7 @@ def main(argv=None):
             print(f"  the page has {(folder / 'report.html').stat().st_size / 1e6:.2f} MB")
         sizes = {steps // 10: write_run(Path(root, "short"), steps // 10, 4), steps: runs[steps]}
         rivals = {f"{size:,} steps": lambda own=own: render_page(read_runs([own])) for size, own in sizes.items()}
-        show_growth("the report", rivals, rounds=1)
+        show_growth("the report", rivals, rounds=3)
 
 
 if __name__ == "__main__":
