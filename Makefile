@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: .venv/.examples
 	$(BIN)/python tools/train.py --config-file configs/digits/point_cls.py
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

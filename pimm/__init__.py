@@ -6,7 +6,11 @@ The names below load on first use, so that `import pimm` does not import torch.
 from importlib import import_module
 from typing import Any
 
+from pimm import _moved
+
 __version__ = "0.1.0"
+
+_moved.install()
 
 _HOMES = {
     "HOOKS": "pimm.engines.hooks.builder",
