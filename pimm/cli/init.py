@@ -1,4 +1,8 @@
-"""`pimm init`: write a small working project to edit."""
+"""`pimm init`: write a small working project to edit.
+
+Each folder of `pimm/starter/` is one task's project. The lines of its `config.py` that begin with `pimm ` (in the
+docstring) are shown as the next steps.
+"""
 
 import argparse
 import shlex
@@ -9,22 +13,28 @@ import pimm
 from pimm.utils.errors import ConfigError
 from pimm.utils.logger import printable, show
 
+STARTERS = Path(pimm.__file__).with_name("starter")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    tasks = sorted(config.parent.name for config in STARTERS.glob("*/config.py"))
     parser.add_argument("folder", metavar="DIR", type=Path, help="made if it does not exist; no file is replaced")
+    parser.add_argument("--task", choices=tasks, default="classification", help="what to train (%(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
-    folder, files = args.folder.expanduser(), sorted(Path(pimm.__file__).with_name("starter").glob("*.py"))
-    if taken := [file.name for file in files if (folder / file.name).exists()]:
+    folder, starter = args.folder.expanduser(), STARTERS / args.task
+    names = sorted(file.name for file in starter.iterdir() if file.is_file())
+    if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"{folder} already has {', '.join(taken)}. Name another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for file in files:
-            shutil.copyfile(file, folder / file.name)
+        for name in names:
+            shutil.copyfile(starter / name, folder / name)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error}") from None
     place = f"./{folder}" if str(folder).startswith("-") else str(folder)
-    steps = [shlex.join(["cd", place]), "pimm check --config-file config.py", "pimm train --config-file config.py"]
-    show(printable("\n  ".join([f"Wrote {', '.join(file.name for file in files)} to {folder}. Next:", *steps])))
+    lines = map(str.strip, (starter / "config.py").read_text(encoding="utf-8").splitlines())
+    steps = [shlex.join(["cd", place]), *(line for line in lines if line.startswith("pimm "))]
+    show(printable("\n  ".join([f"Wrote {', '.join(names)} to {folder}. Next:", *steps])))
     return 0

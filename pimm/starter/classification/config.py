@@ -1,4 +1,8 @@
-"""Train with `pimm train --config-file config.py`. `pimm config --config-file config.py` shows every key."""
+"""A classifier of points on spirals. `pimm config --config-file config.py` shows every key.
+
+pimm check --config-file config.py
+pimm train --config-file config.py
+"""
 
 custom_imports = dict(imports=["my_dataset", "my_hooks", "my_model"])
 
