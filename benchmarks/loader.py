@@ -15,7 +15,7 @@ from pimm.config import load_config, make_config
 from pimm.datasets import collate_fn
 from pimm.datasets.digits import DigitsPointCloud
 from pimm.engines.train import Trainer
-from pimm.models.pointnet import DigitsPointNet
+from pimm.models.points.pointnet import DigitsPointNet
 
 
 def tensors_by_hand(workers, epochs):

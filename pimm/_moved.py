@@ -10,6 +10,17 @@ from typing import Any
 #: A former module, and the modules that now hold its names.
 MOVED: dict[str, tuple[str, ...]] = {
     # Point clouds.
+    "pimm.datasets.cloud_files": ("pimm.datasets.points.folders",),
+    "pimm.datasets.defaults": ("pimm.datasets.points.defaults",),
+    "pimm.models.heads": ("pimm.models.points.heads",),
+    "pimm.models.losses": ("pimm.models.points.losses",),
+    "pimm.models.pointnet": ("pimm.models.points.pointnet",),
+    "pimm.models.voxel_pool": ("pimm.models.points.voxel_pool",),
+    # Pointcept's own paths, for models that were written for it.
+    "pimm.models.modules": ("pimm.models.points.point",),
+    "pimm.models.utils": ("pimm.models.points.point",),
+    "pimm.models.utils.misc": ("pimm.models.points.point",),
+    "pimm.models.utils.structure": ("pimm.models.points.point",),
     # Language, image+text and diffusion.
     # Loading.
     # The engine.

@@ -337,7 +337,7 @@ def test_their_registries_are_adopted(monkeypatch, kind):
         pass
 
     models, datasets = kind("models"), kind("datasets")
-    models.register_module(name="PT-v3m1", module=Pointwise)
+    models.register_module(name="SpUNet-v1m1", module=Pointwise)
     models.register_module(name="DefaultSegmentor", module=torch.nn.Identity)
     datasets.register_module(name="DefaultDataset", module=TheirDataset)
     for registry in (MODELS, DATASETS):
@@ -347,6 +347,6 @@ def test_their_registries_are_adopted(monkeypatch, kind):
     MODELS.adopt(models, prefer="ours")
     DATASETS.adopt(datasets, prefer="theirs")
     changes = segmentation(Path("data"))
-    changes["model"]["backbone"] = dict(type="PT-v3m1")
+    changes["model"]["backbone"] = dict(type="SpUNet-v1m1")
     trainer = train("run", **changes)
     assert isinstance(trainer.module.backbone, Pointwise) and isinstance(trainer.train_loader.dataset, TheirDataset)

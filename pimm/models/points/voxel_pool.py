@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pimm.models.builder import MODELS
-from pimm.models.heads import cloud_index, group_mean
+from pimm.models.points.point import cloud_index, group_mean
 from pimm.utils.errors import ConfigError
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pimm.models.losses import CrossEntropyLoss, LovaszLoss, build_criteria
+from pimm.models.points.losses import CrossEntropyLoss, DiceLoss, FocalLoss, LovaszLoss, build_criteria
 
 
 def example():
@@ -56,3 +56,41 @@ def test_criteria_are_summed_by_weight_and_survive_a_batch_without_labels():
     nothing = torch.full_like(labels, -1)
     loss = criteria(logits, nothing)
     assert loss == 0 and criteria.count(nothing) == 0 and not torch.autograd.grad(loss, logits)[0].any()
+
+
+def labelled(classes=4):
+    torch.manual_seed(0)
+    return torch.randn(30, classes, dtype=torch.float64), torch.arange(30) % (classes + 1) - 1
+
+
+def test_focal_loss_follows_its_formula():
+    logits, labels = labelled()
+    alpha = torch.tensor([0.125, 0.25, 0.5, 0.75])
+    s, t = logits[labels >= 0].sigmoid(), torch.eye(4)[labels[labels >= 0]]
+    terms = -t * alpha * (1 - s) ** 1.5 * s.log() - (1 - t) * (1 - alpha) * s**1.5 * (1 - s).log()
+    assert FocalLoss(1.5, alpha.tolist(), loss_weight=2)(logits, labels) == pytest.approx(2 * terms.mean())
+    assert FocalLoss(1.5, alpha.tolist(), "sum")(logits, labels) == pytest.approx(terms.sum())
+    assert FocalLoss()(logits, labels * 0 - 1) == 0
+
+
+@pytest.mark.parametrize("ignored", [-1, 2])
+def test_dice_loss_follows_its_formula(ignored):
+    logits, labels = labelled()
+    labels = labels.where(labels >= 0, ignored)
+    p, t = logits[labels != ignored].softmax(1), torch.eye(4)[labels[labels != ignored]]
+    terms = 1 - (2 * (p * t).sum(0) + 1) / ((p**2).sum(0) + t.sum(0) + 1)
+    expected = sum(term for number, term in enumerate(terms) if number != ignored) / 4
+    assert DiceLoss(ignore_index=ignored)(logits, labels) == pytest.approx(expected)
+
+
+def test_lovasz_class_weights_scale_each_term():
+    logits, labels = labelled()
+    terms = [LovaszLoss(class_weights=weights)(logits, labels) for weights in torch.eye(4)]
+    assert sum(terms) == pytest.approx(LovaszLoss()(logits, labels))
+    assert LovaszLoss(class_weights={2: 3.0})(logits, labels) == pytest.approx(sum(terms) + 2 * terms[2])
+
+
+@pytest.mark.parametrize("loss", [CrossEntropyLoss, DiceLoss, FocalLoss, LovaszLoss])
+def test_labels_may_be_a_column(loss):
+    logits, labels = labelled()
+    assert loss()(logits, labels[:, None]) == loss()(logits, labels)

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from pimm.datasets import tally
 from pimm.datasets.builder import DATASETS
-from pimm.datasets.cloud_files import list_clouds, read_cloud
+from pimm.datasets.points.folders import list_clouds, read_cloud
 from pimm.datasets.transform import Compose
 from pimm.datasets.transform.points import Sample, set_per_point
 from pimm.utils.errors import ConfigError, suggest

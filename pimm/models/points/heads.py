@@ -11,20 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from pimm.models.builder import MODELS, build_model
-from pimm.models.losses import build_criteria
+from pimm.models.points.losses import build_criteria
+from pimm.models.points.point import cloud_index, group_mean
 from pimm.utils.errors import ConfigError
-
-
-def cloud_index(offset: Tensor, size: int) -> Tensor:
-    """For each of `size` points, the number of its cloud, from the clouds' cumulative ends."""
-    return torch.bucketize(torch.arange(size, device=offset.device), offset, right=True)
-
-
-def group_mean(values: Tensor, group: Tensor, groups: int) -> Tensor:
-    """The mean (groups, C) of the rows of `values` (N, C) in each group, summed in at least float32."""
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    sizes = wide.new_zeros(groups, 1).index_add_(0, group, wide.new_ones(len(group), 1))
-    return (wide.new_zeros(groups, wide.shape[1]).index_add(0, group, wide) / sizes.clamp(min=1)).to(values.dtype)
 
 
 class _Head(nn.Module):
