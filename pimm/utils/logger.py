@@ -43,7 +43,7 @@ class RunHandler(logging.Handler):
         self.route: Callable[[str, bool], None] | None = None
         self.early: deque[str] = deque(maxlen=1000)
         self.started = False
-        self._pid = os.getpid()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "route", None))
 
     def handle(self, record: logging.LogRecord) -> bool:
         # No lock is held here: the route waits for the writer thread, which may itself need to log.
@@ -54,7 +54,7 @@ class RunHandler(logging.Handler):
             return False
         prefix = (f"[rank {rank}] " if rank else "") + (f"{record.levelname}: " if is_warning else "")
         line = f"{stamp(record.created)} {prefix}{printable(self.format(record))}"
-        if self.route is not None and os.getpid() == self._pid:
+        if self.route is not None:
             self.route(line, is_warning)
         else:
             self.early.append(line)
