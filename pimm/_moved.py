@@ -16,7 +16,11 @@ MOVED: dict[str, tuple[str, ...]] = {
     "pimm.models.losses": ("pimm.models.points.losses",),
     "pimm.models.pointnet": ("pimm.models.points.pointnet",),
     "pimm.models.voxel_pool": ("pimm.models.points.voxel_pool",),
-    # Pointcept's own paths, for models that were written for it.
+    # Pointcept's own paths, for the models and configs that were written for it.
+    "pimm.datasets.preprocessing": (),
+    "pimm.datasets.preprocessing.scannet": (),
+    "pimm.datasets.preprocessing.scannet.meta_data": (),
+    "pimm.datasets.preprocessing.scannet.meta_data.scannet200_constants": ("pimm.datasets.points.labels",),
     "pimm.models.modules": ("pimm.models.points.point",),
     "pimm.models.utils": ("pimm.models.points.point",),
     "pimm.models.utils.misc": ("pimm.models.points.point",),

@@ -22,6 +22,27 @@ def write_clouds(root, **counts):
     return root
 
 
+def write_events(root, revision):
+    """Four events a split in PILArNet's layout, each with three clusters of 21 points or more."""
+    import h5py
+
+    rng = np.random.default_rng(0)
+    clusters = np.array([[0, 0, -1, -1, 4, -1], [0, 1, 9, 3, 0, 1], [0, 2, 5, 3, 1, 2]])[
+        :, : 5 if revision == "v1" else 6
+    ]
+    extra = np.array([[0, 0, 0, 0, 0, 0], [0, 1.5, 5, 7, 9, 1], [0, 2.5, -1, -1, -1, 0]])[
+        :, : 6 if revision == "v3" else 5
+    ]
+    for split in ("train", "val", "test"):
+        (root / f"generic_{split}").mkdir(parents=True)
+        with h5py.File(root / f"generic_{split}/a.h5", "w") as file:
+            for event, size in enumerate(range(21, 25)):
+                clusters[:, 0] = size
+                points = rng.random((3 * size, 8)) * (12, 12, 12, 1, 0, 0, 0, 0) + (380, 380, 380, 0, 0, 0, 0, 0)
+                for name, table in dict(point=points, cluster=clusters, cluster_extra=extra).items():
+                    file.require_dataset(name, (4,), h5py.vlen_dtype("f4"))[event] = table.ravel()
+
+
 def read_clouds(root, split):
     """{name: (coord, segment)}."""
     folders = sorted((root / split).iterdir())

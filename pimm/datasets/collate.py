@@ -43,6 +43,8 @@ def collate_fn(samples: Sequence[Any]) -> Any:
 def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
     first = values[0]
     if isinstance(first, torch.Tensor):
+        if concatenate and first.ndim == 3 and path.endswith("correspondence."):
+            values = _pad_images(values)
         return _join_tensors(values, concatenate, path)
     if isinstance(first, Mapping):
         return {
@@ -58,6 +60,12 @@ def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
     if isinstance(first, tuple) and all(len(value) == len(first) for value in values):
         return tuple(_join(column, concatenate, path) for column in zip(*values, strict=True))
     return list(values)
+
+
+def _pad_images(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each point's pixel in each image of its cloud, (N, images, 2), padded with -1 to the most images of any."""
+    most = max(value.shape[1] for value in values)
+    return [torch.nn.functional.pad(value, (0, 0, 0, most - value.shape[1]), value=-1) for value in values]
 
 
 def _columns(samples: Sequence[Mapping[Any, Any]], path: str) -> dict[Any, list[Any]]:

@@ -16,7 +16,10 @@ def is_mixed(mix_prob: float, seed: int, epoch: int, step: int) -> bool:
 
 
 def merge_pairs(batch: Any) -> dict[str, Any]:
-    """The batch with samples 2i and 2i+1 as one cloud. Their instance ids stay distinct."""
+    """The batch with samples 2i and 2i+1 as one cloud. Their instance ids stay distinct.
+
+    Each sample's `grid_coord` counts from its own corner, so it is worked out again if the batch has `grid_size`.
+    """
     if not isinstance(batch, Mapping) or "offset" not in batch:
         raise ConfigError("mix_prob needs point clouds, whose samples have an 'offset' key. Set mix_prob=0.")
     merged = dict(batch)
@@ -30,4 +33,16 @@ def merge_pairs(batch: Any) -> dict[str, Any]:
     for key, value in batch.items():
         if is_offset_key(key) and isinstance(value, torch.Tensor) and value.ndim == 1 and not value.is_floating_point():
             merged[key] = torch.cat([value[1:-1:2], value[-1:]])
+    if "grid_size" in batch and "grid_coord" in batch:
+        merged["grid_coord"] = _voxels(merged)
     return merged
+
+
+def _voxels(batch: Mapping[str, Any]) -> torch.Tensor:
+    if "coord" not in batch:
+        raise ConfigError("mix_prob needs 'coord' to lay two clouds on one grid. Add it to Collect's keys.")
+    sizes = torch.as_tensor(batch["grid_size"]).reshape(-1)
+    if (sizes != sizes[0]).any():
+        raise ConfigError(f"mix_prob needs one grid_size for the whole batch, which has {sizes.unique().tolist()}.")
+    cells = (batch["coord"] / sizes[0]).floor().long()
+    return torch.cat([cloud - cloud.amin(dim=0) for cloud in cells.tensor_split(batch["offset"][:-1].tolist())])

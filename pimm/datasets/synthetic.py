@@ -1,14 +1,12 @@
 """Writes the small datasets of the segmentation and video examples, as the files that real datasets have."""
 
 import itertools
-import os
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from pimm.utils.cache import cache_dir
+from pimm.utils.cache import cache_dir, written_once
+from pimm.utils.errors import import_extra
 from pimm.utils.video import encode_mp4
 
 ROOM_CLASSES = ("floor", "wall", "table", "cabinet", "ball")
@@ -21,27 +19,17 @@ _CLIP_FRAMES, _CLIP_SIDE, _SQUARE_SIDE, _PIXELS_PER_FRAME = 6, 32, 10, 4
 
 def write_rooms() -> str:
     """Furnished rooms in `DefaultDataset`'s layout, with the splits train, val and test. Returns the `data_root`."""
-    return _written_once("rooms-v1", _write_rooms)
+    return str(written_once(cache_dir("examples", "rooms-v1"), _write_rooms))
+
+
+def write_room_scans() -> str:
+    """The same kind of rooms as PLY files in train/, val/ and test/, with the field `label`. Returns their folder."""
+    return str(written_once(cache_dir("examples", "room-scans-v1"), _write_room_scans))
 
 
 def write_moving_squares() -> str:
     """MP4 clips with prompts such as "a red square moving left". Returns the folder that holds train/ and val/."""
-    return _written_once("moving-squares-v1", _write_squares)
-
-
-def _written_once(name: str, write: Callable[[Path], None]) -> str:
-    """The folder appears whole or not at all, also when several ranks write it at the same time."""
-    folder = cache_dir("examples", name)
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".writing-") as scratch:
-            write(Path(scratch) / name)
-            try:
-                os.rename(Path(scratch) / name, folder)
-            except OSError:
-                if not folder.is_dir():
-                    raise
-    return str(folder)
+    return str(written_once(cache_dir("examples", "moving-squares-v1"), _write_squares))
 
 
 def _write_rooms(root: Path) -> None:
@@ -52,6 +40,19 @@ def _write_rooms(root: Path) -> None:
             folder.mkdir(parents=True)
             for part, values in _room(rng).items():
                 np.save(folder / f"{part}.npy", values)
+
+
+def _write_room_scans(root: Path) -> None:
+    plyfile, rng = import_extra("plyfile", "points"), np.random.RandomState(0)
+    for split, count in (("train", 24), ("val", 4), ("test", 2)):
+        (root / split).mkdir(parents=True)
+        for number in range(count):
+            room = _room(rng)
+            columns = [*room["coord"].T, *room["color"].T, room["segment"]]
+            vertices = np.rec.fromarrays(columns, formats="f4,f4,f4,u1,u1,u1,i2", names="x,y,z,red,green,blue,label")
+            plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")]).write(
+                root / split / f"room_{number:02d}.ply"
+            )
 
 
 def _room(rng: np.random.RandomState) -> dict[str, np.ndarray]:

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +11,20 @@ from pathlib import Path
 def cache_dir(*parts: str) -> Path:
     """A path in the cache. Nothing is created."""
     return Path(os.environ.get("PIMM_CACHE") or "~/.cache/pimm", *parts).expanduser().absolute()
+
+
+def written_once(folder: Path, write: Callable[[Path], None]) -> Path:
+    """`folder`, which `write` makes if it is missing. It appears whole or not at all, also when several ranks race."""
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".writing-") as scratch:
+            write(Path(scratch) / folder.name)
+            try:
+                os.rename(Path(scratch) / folder.name, folder)
+            except OSError:
+                if not folder.is_dir():
+                    raise
+    return folder
 
 
 def write_atomically(path: Path, data: bytes, replace: bool = True) -> None:

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class DefaultDataset(Dataset):
     """
 
     VALID_ASSETS: Sequence[str] = ("coord", "color", "normal", "strength", "segment", "instance", "pose")
+    #: How many classes a prediction names for each point, best first.
+    ranked_classes = 1
 
     def __init__(
         self,
@@ -78,10 +81,13 @@ class DefaultDataset(Dataset):
         if self.ignore_index == -1 and cfg.data.get("ignore_index") is not None:
             self.ignore_index = cfg.data["ignore_index"]
 
-    def get_data_list(self) -> list[str]:
+    @property
+    def splits(self) -> list[str]:
+        return list(map(os.fspath, [self.split] if isinstance(self.split, str | os.PathLike) else self.split))
+
+    def get_data_list(self) -> list[Any]:
         """The folders of all samples."""
-        splits = [self.split] if isinstance(self.split, str | os.PathLike) else self.split
-        return [folder for split in splits for folder in list_clouds(self.data_root, os.fspath(split))]
+        return [folder for split in self.splits for folder in list_clouds(self.data_root, split)]
 
     @cached_property
     def _name_counts(self) -> Counter[str]:
@@ -98,13 +104,15 @@ class DefaultDataset(Dataset):
     def sample_id(self, idx: int) -> str:
         return str(self.data_list[idx % len(self.data_list)])
 
+    def read_cloud(self, entry: Any) -> Sample:
+        """The arrays of one entry of `data_list`."""
+        return read_cloud(entry, self.VALID_ASSETS)
+
     def get_data(self, idx: int) -> Sample:
         """One cloud as it is stored, with `name` and `split`. Missing labels become `ignore_index`."""
-        sample: Sample = read_cloud(self.data_list[idx % len(self.data_list)], self.VALID_ASSETS)
+        sample = self.read_cloud(self.data_list[idx % len(self.data_list)])
         if "segment" not in sample and not self.test_mode:
-            tally.count(
-                "unlabelled_clouds", note=f"{self.sample_id(idx)} has no segment.npy, so no point of it counts."
-            )
+            tally.count("unlabelled_clouds", note=f"{self.sample_id(idx)} has no labels, so no point of it counts.")
         for key, missing in (("segment", self.ignore_index), ("instance", -1)):
             if key not in sample:
                 sample[key] = np.full(len(sample["coord"]), missing, dtype=np.int32)
@@ -146,6 +154,12 @@ class DefaultDataset(Dataset):
                         f"Sample {self.sample_id(idx)}: {key} has the label {labels[wrong][0]}. With num_classes="
                         f"{self.num_classes}, labels run from 0 to {self.num_classes - 1}, or are {self.ignore_index}."
                     )
+
+    def write_submission(self, folder: Path, name: str, classes: np.ndarray) -> None:
+        """Write one cloud's predicted classes under `folder` as its benchmark's server takes them, if there is one."""
+
+    def finish_results(self, folder: Path, counts: np.ndarray | None) -> None:
+        """Called once, when `folder` holds every prediction. `counts` is (intersection, union, target) by class."""
 
     def __getitem__(self, idx: int) -> Sample:
         if not -len(self) <= idx < len(self):

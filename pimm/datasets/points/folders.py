@@ -1,35 +1,42 @@
 """Finds and reads point clouds that are stored as one folder of `.npy` files each."""
 
+import hashlib
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from pimm.datasets.points.arrays import checked_cloud
 from pimm.utils.errors import ConfigError, suggest
 
-_LABELS = ("segment", "instance")
-_COLUMNS = {"coord": 3, "normal": 3, "color": None, "strength": None}
+
+def split_path(data_root: str, split: str) -> Path:
+    """`<data_root>/<split>`, if that exists."""
+    root = Path(data_root).expanduser()
+    if not root.is_dir():
+        raise ConfigError(f"data_root={data_root!r} is not a folder (looked at {root.absolute()}).")
+    if not (root / split).exists():
+        present = sorted(name for name in os.listdir(root) if not name.startswith("."))
+        hint = suggest(split, present) or f" It holds: {', '.join(present[:10]) or 'nothing'}."
+        raise ConfigError(f"split={split!r} is not in {root}.{hint}")
+    return root / split
 
 
 def list_clouds(data_root: str, split: str) -> list[str]:
     """The sample folders of a split, which is a folder of them or a JSON file that lists them from `data_root`."""
-    root = Path(data_root).expanduser()
-    if not root.is_dir():
-        raise ConfigError(f"data_root={data_root!r} is not a folder (looked at {root.absolute()}).")
-    path = root / split
-    if path.is_file():
-        folders = _read_listing(path, root)
-    elif path.is_dir():
-        folders = _subfolders(path)
-    else:
-        present = sorted(name for name in os.listdir(root) if not name.startswith("."))
-        hint = suggest(split, present) or f" It holds: {', '.join(present[:10]) or 'nothing'}."
-        raise ConfigError(f"split={split!r} is not in {root}.{hint}")
+    path = split_path(data_root, split)
+    folders = _read_listing(path, Path(data_root).expanduser()) if path.is_file() else _subfolders(path)
     if not folders:
         raise ConfigError(f"split={split!r} is empty: {path} names no sample folder, such as scene0/ with coord.npy.")
     return folders
+
+
+def read_lines(path: str | os.PathLike[str]) -> list[str]:
+    """The names in a text file, one a line."""
+    lines = map(str.strip, Path(path).expanduser().read_text(encoding="utf-8-sig").splitlines())
+    return [line for line in lines if line]
 
 
 def _subfolders(path: Path) -> list[str]:
@@ -56,56 +63,34 @@ def _read_listing(path: Path, root: Path) -> list[str]:
     return [str(folder) for folder in folders]
 
 
-def read_cloud(folder: str, parts: Collection[str]) -> dict[str, np.ndarray]:
-    """Those of `parts` that the folder holds, checked. Labels are int32 (N,), and the usual features float32 (N, C)."""
+def read_arrays(folder: str, parts: Collection[str]) -> dict[str, np.ndarray]:
+    """Those of `parts` that the folder holds, as they are stored."""
     wanted = {f"{part}.npy".lower(): part for part in parts}
-    files = {wanted[name.lower()]: name for name in sorted(os.listdir(folder)) if name.lower() in wanted}
-    try:
-        if "coord" not in files:
-            raise ValueError("coord.npy is missing.")
-        cloud = {part: _read_part(os.path.join(folder, name), part) for part, name in files.items()}
-        size = len(cloud["coord"])
-        if not size:
-            raise ValueError("the cloud is empty: coord.npy has no points.")
-        for part in (*_COLUMNS, *_LABELS):
-            if part in cloud and len(cloud[part]) != size:
-                raise ValueError(f"{files[part]} has {len(cloud[part])} rows, but coord.npy has {size}.")
-    except ValueError as error:
-        raise ValueError(f"Sample {folder}: {error}") from error.__cause__
-    return cloud
+    arrays = {}
+    for name in sorted(os.listdir(folder)):
+        if name.lower() in wanted:
+            try:
+                with open(os.path.join(folder, name), "rb") as file:
+                    arrays[wanted[name.lower()]] = np.lib.format.read_array(file, allow_pickle=False)
+            except (ValueError, OSError, EOFError) as error:
+                raise ValueError(f"Sample {folder}: {name} is not a plain, whole .npy array ({error}).") from error
+    return arrays
 
 
-def _read_part(path: str, part: str) -> np.ndarray:
-    name = os.path.basename(path)
-    try:
-        with open(path, "rb") as file:
-            values = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, OSError, EOFError) as error:
-        raise ValueError(f"{name} is not a plain, whole .npy array ({error}).") from error
-    if part not in _LABELS and part not in _COLUMNS:
-        return values
-    if values.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold numbers, not {values.dtype}.")
-    return _labels(values, name) if part in _LABELS else _features(values, name, _COLUMNS[part])
+def checked_arrays(folder: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if "coord" not in arrays:
+        raise ValueError(f"Sample {folder}: coord.npy is missing.")
+    return checked_cloud(arrays, folder, {part: f"{part}.npy" for part in arrays})
 
 
-def _labels(values: np.ndarray, name: str) -> np.ndarray:
-    if values.ndim == 0 or values.size != len(values):
-        raise ValueError(f"{name} has shape {values.shape}, and must hold one label per point.")
-    values = values.reshape(-1)
-    with np.errstate(invalid="ignore"):
-        labels = values.astype(np.int32)
-    if (labels != values).any():
-        raise ValueError(f"{name} holds {values[labels != values][0]}, and labels must be whole numbers of 32 bits.")
-    return labels
+def read_cloud(folder: str, parts: Collection[str]) -> dict[str, np.ndarray]:
+    """Those of `parts` that the folder holds, checked and converted as `checked_cloud` says."""
+    return checked_arrays(folder, read_arrays(folder, parts))
 
 
-def _features(values: np.ndarray, name: str, columns: int | None) -> np.ndarray:
-    if values.ndim == 1 and (columns is None or not values.size):
-        values = values[:, None]
-    if values.ndim != 2 or (values.size and columns not in (None, values.shape[1])):
-        raise ValueError(f"{name} has shape {values.shape}, and must be (points, {columns or 'channels'}).")
-    values = np.ascontiguousarray(values, dtype=np.float32)
-    if not np.isfinite(values).all():
-        raise ValueError(f"{name} holds NaN or infinity, first in row {np.isfinite(values).all(axis=1).argmin()}.")
-    return values
+def file_key(path: Path, *settings: object) -> str:
+    """A name for what is cached of a file with these settings. It changes when the file does."""
+    status = path.stat()
+    return hashlib.sha256(
+        repr((str(path.resolve()), status.st_size, status.st_mtime_ns, settings)).encode()
+    ).hexdigest()[:32]

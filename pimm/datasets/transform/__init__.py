@@ -8,6 +8,7 @@ from pimm.datasets.transform.color import ChromaticAutoContrast, ChromaticJitter
 from pimm.datasets.transform.compose import Compose
 from pimm.datasets.transform.elastic import ElasticDistortion
 from pimm.datasets.transform.entries import Collect, Copy, ToTensor, Update
+from pimm.datasets.transform.features import LogTransform, RandomColorDrop, RandomDropColor, RandomDropNormal
 from pimm.datasets.transform.geometry import (
     CenterShift,
     NormalizeCoord,
@@ -34,9 +35,13 @@ __all__ = [
     "Copy",
     "ElasticDistortion",
     "GridSample",
+    "LogTransform",
     "NormalizeColor",
     "NormalizeCoord",
     "PointClip",
+    "RandomColorDrop",
+    "RandomDropColor",
+    "RandomDropNormal",
     "RandomDropout",
     "RandomFlip",
     "RandomJitter",

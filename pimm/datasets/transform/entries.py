@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from pimm.datasets import tally
 from pimm.datasets.builder import TRANSFORMS
 from pimm.datasets.transform.points import Sample, describe
 from pimm.utils.errors import ConfigError
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
+_FARTHEST_IN_FLOAT32 = 2**16  # Beyond this many metres, float32 rounds to steps of 8 mm or more.
 
 
 @TRANSFORMS.register_module()
@@ -25,6 +27,7 @@ class ToTensor:
             # Always a copy: a model that edits its batch must not reach the dataset's own arrays.
             return torch.from_numpy(np.array(data, dtype=_DTYPES[data.dtype.kind], order="C"))
         if isinstance(data, Mapping):
+            _note_rounding(data)
             return {key: self(data[key]) for key in data}
         if isinstance(data, list | tuple):
             return [self(item) for item in data]
@@ -82,12 +85,21 @@ class Update:
         return sample
 
 
+def _note_rounding(sample: Mapping[str, Any]) -> None:
+    coord = sample.get("coord")
+    is_double = isinstance(coord, np.ndarray) and coord.dtype == np.float64
+    if is_double and (far := np.abs(coord).max(initial=0)) > _FARTHEST_IN_FLOAT32:  # type: ignore[arg-type]
+        step = np.spacing(np.float32(far))
+        note = f"{describe(dict(sample))} has coord up to {far:,.0f}, which float32 rounds to steps of {step:.2g}."
+        tally.count("rounded_clouds", note=f"{note} Put CenterShift before ToTensor.")
+
+
 def _names(keys: str | Sequence[str]) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else tuple(keys)
 
 
 def _entry(sample: Sample, key: str) -> Any:
     if key not in sample:
-        held = ", ".join(name for name in sample if name != "index_valid_keys")
+        held = ", ".join(name for name in sample if not name.endswith("_keys"))
         raise ValueError(f"{describe(sample)} has no {key!r}, which Collect asks for. It has: {held}.")
     return sample[key]

@@ -14,6 +14,7 @@ from pimm.datasets.transform.points import (
     checked_share,
     floats,
     gaussian,
+    move,
     per_column,
 )
 from pimm.utils.errors import ConfigError
@@ -34,18 +35,26 @@ class CenterShift:
             low, high = bounds(floats(sample["coord"]))
             origin = (low + high) / 2
             origin[2:] = low[2:] if self.apply_z else 0
-            sample["coord"] = per_column(np.subtract, sample["coord"], origin)
+            move(sample, lambda points: per_column(np.subtract, points, origin))
         return sample
 
 
 @TRANSFORMS.register_module()
 class NormalizeCoord:
-    """Centres the points on their mean, and scales them into the unit ball."""
+    """Subtracts `center` and divides by `scale`. By default it centres on the mean, and scales into the unit ball."""
+
+    def __init__(self, center: Sequence[float] | None = None, scale: float | None = None) -> None:
+        if scale is not None and scale <= 0:
+            raise ConfigError(f"scale={scale} must be above 0, or None.")
+        self.center = None if center is None else checked_numbers("center", center, (3,), "[x, y, z] or None")
+        self.scale = scale
 
     def __call__(self, sample: Sample) -> Sample:
         if "coord" in sample:
-            coord = per_column(np.subtract, sample["coord"], np.mean(sample["coord"], axis=0, dtype=np.float64))
-            sample["coord"] = coord / (np.sqrt(np.einsum("ij,ij->i", coord, coord).max()) or 1)
+            center = np.mean(sample["coord"], axis=0, dtype=np.float64) if self.center is None else self.center
+            coord = move(sample, lambda points: per_column(np.subtract, points, center))["coord"]
+            scale = self.scale or np.sqrt(np.einsum("ij,ij->i", coord, coord).max()) or 1
+            move(sample, lambda points: points / scale)
         return sample
 
 
@@ -74,7 +83,8 @@ class RandomShift:
 
     def __call__(self, sample: Sample) -> Sample:
         if "coord" in sample:
-            sample["coord"] = per_column(np.add, sample["coord"], np.random.uniform(*self.shift.T))
+            shift = np.random.uniform(*self.shift.T)
+            move(sample, lambda points: per_column(np.add, points, shift))
         return sample
 
 
@@ -90,7 +100,7 @@ class RandomScale:
         if "coord" in sample:
             count = sample["coord"].shape[1] if self.anisotropic else 1
             factors = np.random.uniform(self.scale[0], self.scale[1], count)
-            sample["coord"] = per_column(np.multiply, sample["coord"], factors)
+            move(sample, lambda points: per_column(np.multiply, points, factors))
         return sample
 
 
@@ -103,11 +113,17 @@ class RandomFlip:
 
     def __call__(self, sample: Sample) -> Sample:
         axes = [axis for axis in (0, 1) if chance(self.p)]
-        for key in ("coord", "normal"):
-            if axes and key in sample:
-                sample[key] = floats(sample[key]).copy()
-                for axis in axes:
-                    sample[key][:, axis] *= -1
+
+        def flip(vectors: np.ndarray) -> np.ndarray:
+            vectors = floats(vectors).copy()
+            for axis in axes:
+                vectors[:, axis] *= -1
+            return vectors
+
+        if axes and "coord" in sample:
+            move(sample, flip)
+        if axes and "normal" in sample:
+            sample["normal"] = flip(sample["normal"])
         return sample
 
 
@@ -150,8 +166,8 @@ class _Rotation:
         matrix[second, first], matrix[first, second] = np.sin(angle), -np.sin(angle)
         if "coord" in sample:
             center = np.mean(bounds(sample["coord"]), axis=0) if self.center is None else self.center
-            turned = _turn(per_column(np.subtract, sample["coord"], center), matrix)
-            sample["coord"] = per_column(np.add, turned, center)
+            move(sample, lambda points: _turn(per_column(np.subtract, points, center), matrix))
+            move(sample, lambda points: per_column(np.add, points, center))
         if "normal" in sample:
             sample["normal"] = _turn(floats(sample["normal"]), matrix)
         return sample

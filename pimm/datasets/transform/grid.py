@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from pimm.datasets.builder import TRANSFORMS
-from pimm.datasets.transform.points import Sample, checked_numbers, describe, point_keys, select_points, set_per_point
+from pimm.datasets.transform.points import (
+    Sample,
+    checked_numbers,
+    describe,
+    point_keys,
+    select_points,
+    set_per_point,
+    with_sampled,
+)
 from pimm.utils.errors import ConfigError
 
 
@@ -23,7 +31,8 @@ class GridSample:
     Fragment i takes point i mod count of each voxel, and lists its points in `index`. On request the result holds
     `grid_coord` (the kept points' voxels, from 0), `inverse` (each original point's kept one), `min_coord` (the grid's
     origin) and `displacement` (the place within the voxel from -0.5 to 0.5, or its projection on the normal).
-    Both values of `hash_type` tell voxels apart in the same, exact way.
+    Both values of `hash_type` tell voxels apart in the same, exact way. Training also keeps the points of
+    `sampled_index`. `keys`, from older Pointcept configs, names further entries that have one row per point.
     """
 
     def __init__(
@@ -36,6 +45,7 @@ class GridSample:
         return_min_coord: bool = False,
         return_displacement: bool = False,
         project_displacement: bool = False,
+        keys: Sequence[str] = (),
     ) -> None:
         form = "a number above 0, or one per axis"
         shape = () if isinstance(grid_size, numbers.Real) else (None,)
@@ -49,6 +59,7 @@ class GridSample:
         if project_displacement and not return_displacement:
             raise ConfigError("project_displacement=True needs return_displacement=True.")
         self.mode = mode
+        self.keys = keys
         self.return_inverse = return_inverse
         self.return_grid_coord = return_grid_coord
         self.return_min_coord = return_min_coord
@@ -59,6 +70,9 @@ class GridSample:
         if "coord" not in sample:
             return sample
         sample = dict(sample)
+        for key in self.keys:
+            if key in sample:
+                set_per_point(sample, key, sample[key])
         voxels, origin = self._voxels(sample)
         order, starts = _group(voxels)
         counts = np.diff(starts, append=len(order))
@@ -68,7 +82,7 @@ class GridSample:
             shared["inverse"][order] = np.repeat(np.arange(len(starts)), counts)
         if self.mode == "train":
             picks = (np.random.random(len(starts)) * counts).astype(np.int64)
-            return self._keep(sample, voxels, order.take(starts + picks)) | shared
+            return self._keep(sample, voxels, with_sampled(sample, order.take(starts + picks))) | shared
         if "index" not in sample or "index" not in point_keys(sample):
             set_per_point(sample, "index", np.arange(len(order)))
         return [self._keep(sample, voxels, order.take(starts + turn % counts)) | shared for turn in range(counts.max())]

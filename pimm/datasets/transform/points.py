@@ -5,7 +5,7 @@ work column by column instead.
 """
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ def select_points(sample: Sample, rows: np.ndarray) -> Sample:
     """A new sample with these rows (integers) of every key in `index_valid_keys`. Other entries are shared.
 
     An `inverse` follows its points to their new rows, and becomes -1 for those that were dropped.
+    `sampled_index` lists the new rows of those of its points that are left.
     """
     selected = dict(sample)
     size = len(sample["coord"])
@@ -47,7 +48,24 @@ def select_points(sample: Sample, rows: np.ndarray) -> Sample:
         places = np.full(size + 1, -1)  # The spare last place keeps -1 as it is.
         places[:size][rows] = np.arange(len(rows))
         selected["inverse"] = places[sample["inverse"]]
+    if "sampled_index" in sample:
+        selected["sampled_index"] = np.flatnonzero(np.isin(rows, sample["sampled_index"]))
     return selected
+
+
+def with_sampled(sample: Sample, rows: np.ndarray) -> np.ndarray:
+    """`rows`, and then those of the sample's `sampled_index`, its few labelled points, that are not among them."""
+    if "sampled_index" not in sample:
+        return rows
+    return np.concatenate([rows, np.setdiff1d(np.asarray(sample["sampled_index"], dtype=np.int64), rows)])
+
+
+def move(sample: Sample, motion: Callable[[np.ndarray], np.ndarray]) -> Sample:
+    """Apply `motion` to `coord` and to the sample's `position_keys`. In those, (-1, -1, -1) means none, and stays."""
+    sample["coord"] = motion(sample["coord"])
+    for key in sample.get("position_keys", ()):
+        sample[key] = np.where((sample[key] == -1).all(axis=1, keepdims=True), sample[key], motion(sample[key]))
+    return sample
 
 
 def checked_inverse(inverse: torch.Tensor, source: str) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pimm.datasets.builder import TRANSFORMS
-from pimm.datasets.transform.points import Sample, chance, checked_share, per_column, select_points
+from pimm.datasets.transform.points import Sample, chance, checked_share, per_column, select_points, with_sampled
 from pimm.utils.errors import ConfigError
 
 
@@ -29,7 +29,8 @@ class RandomDropout:
         if "coord" not in sample or not chance(self.dropout_application_ratio):
             return sample
         size = len(sample["coord"])
-        return select_points(sample, _smallest(np.random.random(size), int(size * (1 - self.dropout_ratio))))
+        rows = _smallest(np.random.random(size), int(size * (1 - self.dropout_ratio)))
+        return select_points(sample, with_sampled(sample, rows))
 
 
 @TRANSFORMS.register_module()

@@ -57,6 +57,9 @@ def group_reduce(values: Tensor, group: Tensor, groups: int, how: str) -> Tensor
 class Point(dict[str, Any]):
     """A dict of a batch's entries with attribute access. Given `offset` or `batch`, it adds the other."""
 
+    offset: Tensor
+    batch: Tensor
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if "offset" in self and "batch" not in self:

@@ -10,7 +10,7 @@ from pimm.datasets import transform as T
 from pimm.datasets.transform.points import gaussian
 from pimm.utils.errors import ConfigError
 
-POINT_TRANSFORMS = sorted(set(T.__all__) - {"TRANSFORMS", "select_points", "Collect", "Compose"})
+POINT_TRANSFORMS = sorted(set(T.__all__) - {"TRANSFORMS", "select_points", "Collect", "Compose", "LogTransform"})
 
 
 def cloud(size=500):

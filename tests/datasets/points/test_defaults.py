@@ -67,7 +67,7 @@ def test_missing_labels_are_ignored_and_counted(root):
     (root / "train/a/segment.npy").unlink()
     tally.collect()
     assert set(dataset(root)[0]["segment"]) == set(dataset(root)[0]["instance"]) == {-1}
-    note = f"{root / 'train/a'} has no segment.npy, so no point of it counts."
+    note = f"{root / 'train/a'} has no labels, so no point of it counts."
     assert tally.collect() == [("unlabelled_clouds", 1, note)] * 2
 
 
