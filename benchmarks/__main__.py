@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 
 NAMES = (
-    *("step", "loader", "startup", "ranks", "checkpoint", "validation", "ema", "transforms"),
+    *("step", "loader", "startup", "ranks", "checkpoint", "validation", "ema", "transforms", "ptv3"),
     *("packing", "packed_training", "shards", "replay", "report", "growth", "crash"),
 )
 # These train a model to an accuracy, and run only by name.

@@ -36,7 +36,7 @@ def locate(file: CloudFile, fields: Fields, needed: Collection[str]) -> dict[str
     for key in _USUAL | dict(fields):
         if key not in fields:
             short = next((names.split() for names in _USUAL[key] if set(names.split()) <= set(by_short_name)), [])
-            parts = [name for part in short for name in by_short_name[part]]
+            parts = [name for part in short for name in ([part] if part in file.names else by_short_name[part])]
             if len(parts) > len(short):
                 raise ConfigError(f"{file.path} has several fields for {key}: {', '.join(parts)}. Choose in `fields`.")
             problem = "" if parts else f"none of the usual fields for {key!r}."

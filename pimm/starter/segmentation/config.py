@@ -13,7 +13,7 @@ from pimm.datasets.points.survey import survey
 from pimm.datasets.synthetic import write_room_scans
 
 data_root = None
-fields = dict()  # For unusual field names, as in dict(segment="class_id", color=("r", "g", "b")).
+fields = None  # For unusual field names, as in dict(segment="class_id", color=("r", "g", "b")).
 ignored_codes = [-1]  # The labels of points that nobody has classified. In LAS files those are often 0 and 1.
 
 seed = 0
