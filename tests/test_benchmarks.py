@@ -11,7 +11,7 @@ CASES = {
     "checkpoint": ("--megabytes 1 --rounds 1", "Extra memory"),
     "ema": ("--width 8 --rounds 1", "a transformer in bfloat16"),
     "packing": ("--size 100", "Growth: planning a pass"),
-    "ptv3": ("--voxels 200 --rounds 1", "forward and backward"),
+    "ptv3": ("--voxels 1500 --rounds 1", "forward and backward"),
     "replay": ("--batches 2 --long 20 --rounds 1", "Replay: memory"),
     "report": ("--steps 20", "Growth: the report"),
 }
