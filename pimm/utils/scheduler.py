@@ -1,5 +1,6 @@
 """Learning-rate schedules over `total_steps` updates. Each steps once per update."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -100,6 +101,64 @@ class ExpLR(_Factor):
 
     def factor(self, step: int) -> float:
         return self.gamma ** (step / self.total_steps)
+
+
+@SCHEDULERS.register_module()
+class WarmupLinearLR(_Factor):
+    """A linear rise from 0 over `warmup`, and then a straight line down to `min_lr_ratio` of the rate.
+
+    `warmup` is a share of the run if under 1, and else a number of steps.
+    """
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, warmup: float = 0.03, min_lr_ratio: float = 0.0) -> None:
+        if not 0 <= min_lr_ratio <= 1:
+            raise ConfigError(f"min_lr_ratio={min_lr_ratio} must be from 0 to 1.")
+        self.total_steps, self.min_lr_ratio = total_steps, min_lr_ratio
+        self.warmup_steps = _steps("warmup", warmup, total_steps)
+        super().__init__(optimizer)
+
+    def factor(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return step / self.warmup_steps
+        left = self.decay(min(step, self.total_steps) - self.warmup_steps, max(self.total_steps - self.warmup_steps, 1))
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * left
+
+    def decay(self, step: int, steps: int) -> float:
+        """From 1 to 0, over the `steps` after the warm-up."""
+        return 1 - step / steps
+
+
+@SCHEDULERS.register_module()
+class WarmupCosineLR(WarmupLinearLR):
+    """As `WarmupLinearLR`, but down along half a cosine."""
+
+    def decay(self, step: int, steps: int) -> float:
+        return (1 + math.cos(math.pi * step / steps)) / 2
+
+
+@SCHEDULERS.register_module()
+class WarmupStableDecayLR(WarmupLinearLR):
+    """As `WarmupLinearLR`, but level until the last `decay` of the run, a share or a number of steps."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: int,
+        warmup: float = 0.03,
+        decay: float = 0.2,
+        min_lr_ratio: float = 0.0,
+    ) -> None:
+        self.decay_steps = max(_steps("decay", decay, total_steps), 1)
+        super().__init__(optimizer, total_steps, warmup, min_lr_ratio)
+
+    def decay(self, step: int, steps: int) -> float:
+        return min((steps - step) / min(self.decay_steps, steps), 1)
+
+
+def _steps(name: str, length: float, total_steps: int) -> int:
+    if not 0 <= length <= total_steps:
+        raise ConfigError(f"{name}={length} must be a share of the run, or at most its {total_steps} steps.")
+    return math.ceil(round(length * total_steps, 6) if length < 1 else length)
 
 
 @SCHEDULERS.register_module()

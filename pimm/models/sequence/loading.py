@@ -1,0 +1,70 @@
+"""Builds a transformers model from a name, a folder or a config, and reads its shape."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from pimm.models.sequence.flops import TransformerShape
+from pimm.utils.errors import ConfigError, import_extra
+
+
+def load_model(auto_class: str, pretrained: Any, config: Any, **options: Any) -> tuple[Any, list[nn.Parameter]]:
+    """The model, and those of its parameters that loading `pretrained` again would give."""
+    if isinstance(pretrained, nn.Module):
+        if config is not None:
+            raise ConfigError("config cannot change a model that is already built. Leave it out.")
+        return pretrained, []
+    transformers = import_extra("transformers", "hf")
+    auto = getattr(transformers, auto_class)
+    if pretrained is not None:
+        name = os.path.expanduser(pretrained)
+        try:
+            model, report = auto.from_pretrained(name, output_loading_info=True, **options, **_plain(config or {}))
+        except (OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(
+                f"cannot load pretrained={name!r} with {auto_class}. Give a model on the hub or a folder. {cause}"
+            ) from error
+        fresh = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        return model, [parameter for key, parameter in model.named_parameters() if key not in fresh]
+    if isinstance(config, Mapping) and "model_type" in config:
+        config = transformers.AutoConfig.for_model(**_plain(config))
+    if not isinstance(config, transformers.PretrainedConfig):
+        raise ConfigError("Give pretrained='name or folder', or config=dict(model_type='llama', ...).")
+    return auto.from_config(config, **options), []
+
+
+def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in plain dicts, since transformers changes and keeps what it is given."""
+    return {key: _plain(value) if isinstance(value, Mapping) else value for key, value in config.items()}
+
+
+def transformer_shape(model: Any) -> TransformerShape | None:
+    """Of the language model as it trains now. None where the formula does not hold, as for mixtures of experts."""
+    config, named = model.config.get_text_config(), dict(model.get_decoder().named_parameters())
+    width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
+    if not width or not heads or any("expert" in name for name in named):
+        return None
+    head = list((model.get_output_embeddings() or nn.Identity()).parameters())
+    ends = {id(parameter) for parameter in (*head, *model.get_input_embeddings().parameters())}
+    layers = [parameter for parameter in named.values() if id(parameter) not in ends]
+    widths = (getattr(config, name, None) for name in ("intermediate_size", "n_inner", "ffn_dim"))
+    return TransformerShape(
+        layers=config.num_hidden_layers,
+        width=width,
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_size=getattr(config, "head_dim", None) or width // heads,
+        mlp_width=next((size for size in widths if size), 4 * width),
+        gated_mlp=any("gate" in name for name in named),
+        vocab_size=config.vocab_size,
+        trained_layers=_trained_share(layers),
+        trained_head=_trained_share(head),
+    )
+
+
+def _trained_share(parameters: list[nn.Parameter]) -> float:
+    trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    return trained / max(sum(parameter.numel() for parameter in parameters), 1)
