@@ -1,6 +1,5 @@
 """A folder of video files, each with its prompt."""
 
-import codecs
 import logging
 import os
 import unicodedata
@@ -13,6 +12,7 @@ from torch.utils.data import Dataset
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.video_files import read_clip
 from pimm.utils.errors import ConfigError, import_extra
+from pimm.utils.text import decode_text
 
 logger = logging.getLogger("pimm")
 
@@ -96,11 +96,7 @@ def _list_files(path: str) -> tuple[list[Path], dict[str, Path]]:
 
 
 def _read_prompt(file: Path) -> str:
-    raw = file.read_bytes()
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+    text = decode_text(file.read_bytes(), str(file))
     if "\0" in text:
         raise ValueError(f"{file} is not UTF-8 text (it holds NUL bytes). Save it as UTF-8.")
     prompt = "\n".join(line.strip() for line in text.splitlines() if line.strip())

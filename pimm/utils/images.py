@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,27 @@ _TURNS = dict(
         ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
     )
 )
+
+
+@dataclass(frozen=True)
+class ImageSize:
+    """Stands for an image where only its upright size matters, as in planning packs."""
+
+    width: int
+    height: int
+
+
+def upright_size(image: Any) -> ImageSize:
+    """From the header of a PIL image that is not yet decoded."""
+    from PIL import Image
+
+    # A TIFF states its size as turned. The base class's method does not decode a PNG in search of late metadata.
+    is_turned = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
+    return ImageSize(*image.size[:: -1 if is_turned else 1])
+
+
+def is_image(value: Any) -> bool:
+    return isinstance(value, ImageSize) or hasattr(value, "getpixel")
 
 
 def to_rgb(image: Any) -> Any:
@@ -34,7 +56,7 @@ def to_rgb(image: Any) -> Any:
         return image
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F" and image.getextrema()[1] <= 1:
+    elif image.mode == "F" and image.getextrema()[1] <= 2:  # From 0 to 1, which filters and resampling overshoot.
         image = image.point(lambda value: value * 255 + 0.5)
     elif image.mode == "CMYK" and image.info.get("icc_profile"):
         image = _through_profile(image)

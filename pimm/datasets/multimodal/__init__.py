@@ -4,6 +4,7 @@ from pimm.datasets.multimodal.collator import TokenCollator
 from pimm.datasets.multimodal.config import ImageToken, MultiModalSampleConfig
 from pimm.datasets.multimodal.encoders import (
     CaptioningSampleEncoder,
+    CompletionSampleEncoder,
     ConversationSampleEncoder,
     InterleavedSampleEncoder,
     SampleEncoder,
@@ -15,6 +16,7 @@ from pimm.datasets.multimodal.energon import energon_task_encoder
 from pimm.datasets.multimodal.processors import ByteTokenizer, TileImageProcessor
 from pimm.datasets.multimodal.samples import (
     CaptioningSample,
+    CompletionSample,
     ConversationSample,
     ImageTextRawBatch,
     ImageTextSample,
@@ -37,6 +39,8 @@ __all__ = [
     "ByteTokenizer",
     "CaptioningSample",
     "CaptioningSampleEncoder",
+    "CompletionSample",
+    "CompletionSampleEncoder",
     "ConversationSample",
     "ConversationSampleEncoder",
     "ImageTextRawBatch",

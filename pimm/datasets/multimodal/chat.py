@@ -21,6 +21,7 @@ from pimm.utils.errors import ConfigError
 logger = logging.getLogger("pimm")
 
 _MARK = re.compile("\ufdd0([0-9]+)\ufdd1")  # Code points that Unicode reserves for a program's internal use.
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _CHANGE_TEMPLATE = "Set multimodal_sample_config.chat_template to one that"
 
 Messages = Sequence[dict[str, Any]]
@@ -71,9 +72,7 @@ class ChatFormat:
             messages = [{"role": "system", "content": self.config.system}, *messages]
         options = {**(self.config.chat_template_kwargs or {}), **(options or {})}
         for name in [name for name in options if name not in str(self.template)]:
-            self.warn(
-                key, f"the chat template has no variable {name!r}, so that entry of chat_template_kwargs is idle."
-            )
+            self.warn(key, f"the chat template has no variable {name!r}, which chat_template_kwargs sets.")
         if not self.has_template:
             return self._fallback(messages, tools, key)
         if self._date and not self.config.date:
@@ -94,14 +93,14 @@ class ChatFormat:
         return [*pieces, Piece(chat.text[done:], False)]
 
     def render(self, messages: Messages, prompt: bool = False, **options: Any) -> str:
-        if self._date:
-            options["strftime_now"] = self._date.strftime
         if self.processor is not None:
             messages = [{**message, "content": self._parts(message)} for message in messages]
-        # A processor renders as its tokenizer does, but takes variables that the template lacks for settings.
-        template = self.template if isinstance(self.template, str) else None
-        if template is None and self.processor is not None:
-            template = self.template.get("default")  # type: ignore[union-attr]
+        template: Any = self.template
+        if isinstance(template, Mapping):
+            template = template.get("tool_use" if options.get("tools") else "default", template.get("default"))
+        if date := self._date:
+            template = _TODAY.sub(lambda call: repr(date.strftime(call[2])), template)
+        # A processor renders as its tokenizer does, but takes variables that the template lacks for its own settings.
         return self.tokenizer.apply_chat_template(
             list(messages), chat_template=template, tokenize=False, add_generation_prompt=prompt, **options
         )
@@ -201,12 +200,17 @@ class _Rendering:
             parts = _MARK.split(render(self._marked, False))
             found = list(map(int, parts[1::2]))
             if roles is None:
-                self.dropped = {n for n in turns - set(found) if not _shows(messages[n], self.text)}
+                self.dropped = {n for n in turns - set(found) if self._is_ignored(n)}
             if "".join(parts[::2]) == self.text:
                 place = 0
                 for part, turn in zip(parts[::2], found, strict=False):
                     self.ends[turn] = place = place + len(part)
                 return
+
+    def _is_ignored(self, turn: int) -> bool:
+        """Whether the text is the same whatever this message says."""
+        changed = [{**message, "content": "?"} if n == turn else message for n, message in enumerate(self.messages)]
+        return self._render(changed, False) == self.text
 
     def _after(self, anchor: int | None, count: int, prompt: bool = False) -> str:
         """What the first `count` messages are written as, from the end of the content of message `anchor`."""
@@ -262,11 +266,6 @@ class _Rendering:
             f"The chat template rewrites message {turn}, so its answer cannot be located. "
             f"{_CHANGE_TEMPLATE} keeps earlier turns as they are."
         )
-
-
-def _shows(message: Mapping[str, Any], text: str) -> bool:
-    """Whether a message whose mark is gone was only cut short."""
-    return message["content"].strip()[:24] in text and len(message["content"].strip()) > 24
 
 
 def _with_mark(message: Mapping[str, Any], turn: int) -> dict[str, Any]:

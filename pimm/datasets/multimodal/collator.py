@@ -10,6 +10,7 @@ import torch
 from pimm.datasets.builder import COLLATES
 from pimm.datasets.collate import collate_fn
 from pimm.datasets.multimodal.encoders import join_tiles
+from pimm.datasets.multimodal.joint import join_image_inputs, join_token_inputs
 from pimm.datasets.multimodal.samples import (
     ImageTextRawBatch,
     ImageTextSample,
@@ -125,10 +126,11 @@ class TokenCollator:
         widths = torch.ones_like(sample.tokens)
         widths[is_image] = widths.new_tensor(sample.num_image_tiles) * self.num_image_embeddings_per_tile
         kept = int((widths.cumsum(0) <= length - length % self.pad_to_multiple_of).sum())
-        if not kept:
+        if not kept or kept < sample.images_end:
             return None
         tiles = sample.num_image_tiles[: int(is_image[:kept].sum())]
         rows = {name: getattr(sample, name)[:kept] for name in ("tokens", "labels", "loss_mask")}
+        rows["token_inputs"] = {key: row[:kept] for key, row in sample.token_inputs.items()}
         return replace(sample, **rows, images=sample.images[: sum(tiles)], num_image_tiles=tiles)
 
     def pack_selected_samples(self, samples: Sequence[ImageTextSample]) -> PackedImageTextSample:
@@ -151,6 +153,7 @@ class TokenCollator:
             tokens=tokens,
             labels=labels,
             loss_mask=join_padded([sample.loss_mask for sample in samples], widths, 0)[None],
+            token_inputs=_token_inputs(samples, widths, rows=1),
             position_ids=position_ids,
             packed_seq_params=params,
             **_joined(samples),
@@ -179,8 +182,10 @@ class TokenCollator:
             "loss_mask": batch.loss_mask,
             "attention_mask": batch.attention_mask,
         }
+        encoded |= {key: inputs for key in ("image_inputs", "token_inputs") if (inputs := getattr(batch, key))}
         if batch.layout is not None:
-            encoded["layout"] = replace(batch.layout, image_positions=len(images) * self.num_image_embeddings_per_tile)
+            positions = len(images) * self.num_image_embeddings_per_tile + batch.image_tokens
+            encoded["layout"] = replace(batch.layout, image_positions=positions)
         if isinstance(batch, PackedImageTextRawBatch):
             return encoded | {"position_ids": batch.position_ids, "packed_seq_params": batch.packed_seq_params}
         return encoded | {"position_ids": torch.arange(batch.tokens.shape[1]).repeat(len(batch.tokens), 1)}
@@ -196,6 +201,7 @@ class TokenCollator:
         for name, value in (("tokens", self.pad_token_id), ("labels", self.ignore_index), ("loss_mask", 0)):
             rows = [getattr(sample, name) for sample in samples]
             common[name] = join_padded(rows, widths, value).view(len(samples), -1)
+        common["token_inputs"] = _token_inputs(samples, widths, rows=len(samples))
         return ImageTextRawBatch(**common, layout=BatchLayout(lengths, len(lengths) * max(lengths)))
 
     def _join_packs(self, packs: Sequence[PackedImageTextSample], common: dict[str, Any]) -> PackedImageTextRawBatch:
@@ -205,6 +211,7 @@ class TokenCollator:
             common[name] = torch.cat([getattr(pack, name) for pack in packs], dim=1)
         return PackedImageTextRawBatch(
             **common,
+            token_inputs=_token_inputs(packs, [pack.tokens.shape[1] for pack in packs], rows=1),
             packed_seq_params=PackedSeqParams.from_lengths(lengths, padded),
             layout=BatchLayout(lengths, sum(padded), packs=len(packs)),
         )
@@ -227,7 +234,14 @@ def _joined(samples: Sequence[ImageTextSample]) -> dict[str, Any]:
         "images": join_tiles([sample.images for sample in samples]),
         "num_image_tiles": [int(tiles) for sample in samples for tiles in sample.num_image_tiles],
         "extras": extras,
+        "image_inputs": join_image_inputs([sample.image_inputs for sample in samples]),
+        "image_tokens": sum(sample.image_tokens for sample in samples),
     }
+
+
+def _token_inputs(samples: Sequence[ImageTextSample], widths: Sequence[int], rows: int) -> dict[str, torch.Tensor]:
+    inputs = join_token_inputs([sample.token_inputs for sample in samples], widths)
+    return {key: values.view(rows, -1) for key, values in inputs.items()}
 
 
 def _tensor_if_numbers(values: list[Any]) -> Any:

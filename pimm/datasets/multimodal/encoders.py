@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from pimm.datasets.multimodal.chat import ChatFormat, Messages, is_answer
 from pimm.datasets.multimodal.config import as_sample_config
+from pimm.datasets.multimodal.joint import JointProcessor
 from pimm.datasets.multimodal.processors import image_tiles
+from pimm.datasets.multimodal.records import parse_messages
 from pimm.datasets.multimodal.samples import ImageTextSample, no_images
-from pimm.datasets.multimodal.text import ChatFormat, Messages, Piece, is_answer, start_tokens, stop_string, tokenize
+from pimm.datasets.multimodal.text import Piece, start_tokens, stop_string, tokenize
 from pimm.utils.errors import ConfigError
 
 _IMAGE_TAGS = {None: ("", ""), "internvl": ("<img>", "</img>")}
 
 
 class SampleEncoder:
-    """Subclasses write `encode`, usually as one call to `fill`."""
+    """Subclasses write `encode`, usually as one call to `fill`. `processor` is the task encoder's `joint_processor`."""
 
     def __init__(
         self,
@@ -26,6 +29,7 @@ class SampleEncoder:
         image_processor: Any = None,
         multimodal_sample_config: Any = None,
         image_tag_type: str | None = None,
+        processor: JointProcessor | None = None,
     ) -> None:
         if image_tag_type not in _IMAGE_TAGS:
             raise ConfigError(f"image_tag_type={image_tag_type!r} must be None or 'internvl'.")
@@ -35,6 +39,7 @@ class SampleEncoder:
         self.image_tag_type = image_tag_type
         self.image_token = self.multimodal_sample_config.image_token
         self.ignore_place_holder = self.multimodal_sample_config.ignore_place_holder
+        self.processor, self._tags = processor, _IMAGE_TAGS[image_tag_type]
         self._start = start_tokens(tokenizer)
 
     def encode(self, input_sample: Any, output_sample: ImageTextSample) -> ImageTextSample:
@@ -45,6 +50,9 @@ class SampleEncoder:
         self, input_sample: Any, output_sample: ImageTextSample, parts: Iterable[Any], add_start: bool = True
     ) -> ImageTextSample:
         """Encode `parts`, each a `Piece` of text or an image, into `output_sample`, with the labels shifted."""
+        output_sample.__key__ = getattr(input_sample, "__key__", "")
+        if self.processor is not None:
+            return self._fill_by_processor(output_sample, self.processor, list(self._with_tags(parts)))
         ids = list(self._start) if add_start else []
         supervised, tiles = [False] * len(ids), []
         for is_text, run in groupby(self._with_tags(parts), key=lambda part: isinstance(part, Piece)):
@@ -58,22 +66,30 @@ class SampleEncoder:
                 tiles += images
             ids += more
             supervised += flags
-        if not ids:
-            raise ValueError("The sample has no text and no image.")
-        ignore = self.ignore_place_holder
-        labels = [token if flag else ignore for token, flag in zip(ids[1:], supervised[1:], strict=True)] + [ignore]
         # The last token predicts nothing and goes, unless an image depends on it or nothing else is left.
-        kept = len(ids) if ids[-1] == self.image_token.token_id or len(ids) == 1 else len(ids) - 1
-        output_sample.__key__ = getattr(input_sample, "__key__", "")
-        output_sample.tokens, output_sample.labels = torch.from_numpy(np.array([ids, labels], np.int64)[:, :kept])
-        output_sample.loss_mask = (output_sample.labels != ignore).float()
+        keeps_last = len(ids) < 2 or ids[-1] == self.image_token.token_id
+        self._set_tokens(output_sample, ids, supervised, len(ids) if keeps_last else len(ids) - 1)
         output_sample.num_image_tiles = [len(image) for image in tiles]
         if tiles:
             output_sample.images = join_tiles(tiles)
         return output_sample
 
+    def _fill_by_processor(self, sample: ImageTextSample, processor: JointProcessor, parts: Any) -> ImageTextSample:
+        ids, supervised, sample.token_inputs, sample.image_inputs, sample.images_end = processor(parts)
+        self._set_tokens(sample, ids, supervised, len(ids))
+        sample.image_tokens = ids.count(processor.image_token_id)
+        return sample
+
+    def _set_tokens(self, sample: ImageTextSample, ids: list[int], supervised: list[bool], kept: int) -> None:
+        if not ids:
+            raise ValueError("The sample has no text and no image.")
+        ignore = self.ignore_place_holder
+        labels = [token if flag else ignore for token, flag in zip(ids[1:], supervised[1:], strict=True)] + [ignore]
+        sample.tokens, sample.labels = torch.from_numpy(np.array([ids, labels], np.int64)[:, :kept])
+        sample.loss_mask = (sample.labels != ignore).float()
+
     def _with_tags(self, parts: Iterable[Any]) -> Iterable[Any]:
-        opening, closing = _IMAGE_TAGS[self.image_tag_type]
+        opening, closing = self._tags
         for part in parts:
             yield from [part] if isinstance(part, Piece) else [Piece(opening, False), part, Piece(closing, False)]
 
@@ -105,19 +121,28 @@ class ConversationSampleEncoder(SampleEncoder):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.chat = ChatFormat(self.tokenizer, self.multimodal_sample_config)
+        self.chat = ChatFormat(
+            self.tokenizer, self.multimodal_sample_config, self.processor and self.processor.processor
+        )
 
     def conversation(self, sample: Any) -> tuple[Messages, list[Any]]:
         """The sample's messages and images."""
-        return sample.messages, _as_list(sample.images)
+        messages, inline = parse_messages(sample.messages, self.image_token.token_str)
+        return messages, _as_list(sample.images) or [image for image in inline if image is not None]
 
     def encode(self, input_sample: Any, output_sample: ImageTextSample) -> ImageTextSample:
         messages, images = self.conversation(input_sample)
         if not any(map(is_answer, messages)):
             raise ValueError("The conversation has no answer to learn from.")
-        mark = self.image_token.token_str
-        pieces = self.chat.pieces(self._with_image_tokens(messages, len(images)))
+        key, mark = getattr(input_sample, "__key__", ""), self.image_token.token_str
+        tools, options = getattr(input_sample, "tools", None), getattr(input_sample, "chat_template_kwargs", None)
+        pieces = self.chat.pieces(self._with_image_tokens(messages, len(images)), tools or (), options, key)
+        if self.processor is not None and self.chat.has_template:
+            mark = self.processor.image_token
         places = sum(piece.text.count(mark) for piece in pieces if not piece.supervised)
+        if places and not images and self.processor is None and hasattr(input_sample, "messages"):
+            self.chat.warn(key, f"a prompt holds {mark}, but the chat has no image. It is read as text.")
+            return self.fill(input_sample, output_sample, pieces, add_start=not self.chat.has_template)
         if places != len(images):
             raise ValueError(f"The prompts hold {mark} {places} times, but the sample has {len(images)} images.")
         parts: list[Any] = []
@@ -168,6 +193,12 @@ class CaptioningSampleEncoder(ConversationSampleEncoder):
 class InterleavedSampleEncoder(SampleEncoder):
     """Supervises all text. Neighbouring strings are joined by a space, unless they bring their own."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.processor is not None:
+            chat = ChatFormat(self.tokenizer, self.multimodal_sample_config, self.processor.processor)
+            self._tags = chat.around_image(self.processor.image_token)
+
     def sequence(self, sample: Any) -> Sequence[Any]:
         """The sample's strings and images, in order."""
         return _as_list(sample.sequence)
@@ -216,6 +247,16 @@ def _matches(sample: Any, images: int, texts: int) -> list[int]:
     rows, columns = linear_sum_assignment(similarity, maximize=True)
     best[rows] = columns
     return best.tolist()
+
+
+class CompletionSampleEncoder(SampleEncoder):
+    """Supervises the completion, and the stop token after it."""
+
+    def encode(self, input_sample: Any, output_sample: ImageTextSample) -> ImageTextSample:
+        stop = stop_string(self.tokenizer, self.multimodal_sample_config)
+        completion = _text(input_sample.completion, "completion").removesuffix(stop) + stop
+        pieces = [Piece(_text(input_sample.prompt, "prompt"), False), Piece(completion, True)]
+        return self.fill(input_sample, output_sample, pieces)
 
 
 class TextSampleEncoder(SampleEncoder):

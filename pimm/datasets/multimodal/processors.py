@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pimm.config.config import plain
 from pimm.utils.errors import ConfigError, import_extra
 from pimm.utils.images import to_rgb
 from pimm.utils.registry import Registry
@@ -26,8 +27,8 @@ def build_processor(value: Any, loader: str) -> Any:
 def _from_pretrained(loader: str, name: str, options: dict[str, Any]) -> Any:
     auto = getattr(import_extra("transformers", "hf"), loader)
     try:
-        return auto.from_pretrained(os.path.expanduser(name), **{"trust_remote_code": False, **options})
-    except (OSError, ImportError) as error:
+        return auto.from_pretrained(os.path.expanduser(name), **{"trust_remote_code": False, **plain(options)})
+    except (OSError, ImportError, ValueError) as error:
         raise ConfigError(f"cannot load {name!r}. Give a model on the hub or a folder. {error}") from error
 
 
@@ -41,6 +42,12 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 def load_image_processor(name: str, **options: Any) -> Any:
     """A Hugging Face image processor. `options` go to `from_pretrained`."""
     return _from_pretrained("AutoImageProcessor", name, options)
+
+
+@PROCESSORS.register_module("AutoProcessor")
+def load_processor(name: str, **options: Any) -> Any:
+    """An image+text model's processor. `options` go to `from_pretrained`, such as `size` for its images."""
+    return _from_pretrained("AutoProcessor", name, options)
 
 
 @PROCESSORS.register_module()

@@ -40,10 +40,20 @@ class CaptioningSample(Sample):
 
 @dataclass(kw_only=True)
 class ConversationSample(Sample):
-    """`messages` are dicts of `role` and text `content`, as chat templates take them."""
+    """`messages` are dicts of `role` and `content`, or of `from` and `value`. All else goes to the chat template."""
 
     messages: list[dict[str, Any]]
     images: list[Any] = field(default_factory=list)
+    tools: list[Any] = field(default_factory=list)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class CompletionSample(Sample):
+    """Two texts that are joined as they are, with no chat template."""
+
+    prompt: str
+    completion: str
 
 
 @dataclass(kw_only=True)
@@ -85,6 +95,10 @@ class ImageTextSample(Sample):
 
     `images` is (tiles, C, H, W). `tokens` holds one placeholder for each image, and `num_image_tiles` its tiles.
     `extras` go to the model's dict as they are, with one entry for each sample.
+
+    From a model's own processor, `tokens` has each image's tokens in full and `images` is empty. The pixels are among
+    `image_inputs`, and `token_inputs` have a value for each token. `image_tokens` counts the images' tokens, which end
+    at `images_end`.
     """
 
     images: torch.Tensor = field(default_factory=no_images)
@@ -93,6 +107,10 @@ class ImageTextSample(Sample):
     loss_mask: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
     num_image_tiles: list[int] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
+    image_inputs: dict[str, Any] = field(default_factory=dict)
+    token_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    image_tokens: int = 0
+    images_end: int = 0
 
 
 @dataclass(kw_only=True)
@@ -116,6 +134,9 @@ class ImageTextRawBatch:
     layout: BatchLayout | None = None
     extras: dict[str, list[Any]] = field(default_factory=dict)
     attention_mask: torch.Tensor | None = None
+    image_inputs: dict[str, Any] = field(default_factory=dict)
+    token_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    image_tokens: int = 0
     __restore_key__: tuple[Any, ...] = ()
 
 

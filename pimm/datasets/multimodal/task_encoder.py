@@ -1,16 +1,24 @@
 """Encodes each type of sample, and batches or packs the results."""
 
+import copy
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pimm.datasets.builder import COLLATES
 from pimm.datasets.multimodal import encoders
+from pimm.datasets.multimodal.chat import ChatFormat, fallback_template
 from pimm.datasets.multimodal.collator import TokenCollator, is_token_dict
 from pimm.datasets.multimodal.config import as_sample_config
+from pimm.datasets.multimodal.joint import JointProcessor
 from pimm.datasets.multimodal.processors import build_processor
+from pimm.datasets.multimodal.records import is_shard_record, parse_shard_record
 from pimm.datasets.multimodal.samples import ImageTextRawBatch, ImageTextSample, PackedImageTextSample
 from pimm.datasets.packing.packer import greedy_knapsack
 from pimm.utils.errors import ConfigError
+
+logger = logging.getLogger("pimm")
 
 _ENCODERS = {
     "VQASample": encoders.VQASampleEncoder,
@@ -18,6 +26,7 @@ _ENCODERS = {
     "ConversationSample": encoders.ConversationSampleEncoder,
     "InterleavedSample": encoders.InterleavedSampleEncoder,
     "SimilarityInterleavedSample": encoders.SimilarityInterleavedEncoder,
+    "CompletionSample": encoders.CompletionSampleEncoder,
     "TextSample": encoders.TextSampleEncoder,
 }
 
@@ -27,13 +36,14 @@ class MultiModalTaskEncoder(TokenCollator):
     """Give it to a dataset as `encoder` or, for your own dataset of raw samples, as `data.collate`.
 
     `tokenizer` and `image_processor` are objects, names on the Hugging Face hub, folders, or `dict(type=..., ...)`.
+    `processor`, given in the same ways, takes their place for an image+text model of transformers.
     With `packed_sequence`, `batch` packs instead of padding, into packs of `packed_sequence_size` if that is set;
     samples are then rounded up to 64 unless `pad_to_multiple_of` is given. `data.packing` needs neither setting.
     """
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Any = None,
         image_processor: Any = None,
         multimodal_sample_config: Any = None,
         packed_sequence: bool = False,
@@ -41,13 +51,30 @@ class MultiModalTaskEncoder(TokenCollator):
         num_image_embeddings_per_tile: int = 576,
         image_tag_type: str | None = None,
         pad_to_multiple_of: int | None = None,
+        processor: Any = None,
     ) -> None:
         if packed_sequence_size != -1 and packed_sequence_size < 1:
             raise ConfigError(f"packed_sequence_size={packed_sequence_size} must be at least 1, or -1 for no limit.")
+        self.processor = build_processor(processor, "AutoProcessor")
+        self.joint_processor = None
+        if self.processor is not None:
+            if tokenizer is not None or image_processor is not None or image_tag_type is not None:
+                raise ConfigError("processor takes the place of tokenizer, image_processor and image_tag_type.")
+            tokenizer = getattr(self.processor, "tokenizer", self.processor)  # A text model's is its tokenizer.
+            if (image_processor := getattr(self.processor, "image_processor", None)) is not None:
+                self.joint_processor = JointProcessor(self.processor)
         self.tokenizer = build_processor(tokenizer, "AutoTokenizer")
         if not (callable(self.tokenizer) or hasattr(self.tokenizer, "encode")):
-            raise ConfigError(f"tokenizer={tokenizer!r} must be a tokenizer, its name, or dict(type=..., ...).")
+            raise ConfigError(
+                f"tokenizer={tokenizer!r} must be a tokenizer, its name or dict(type=...). Or set processor."
+            )
         self.image_processor = build_processor(image_processor, "AutoImageProcessor")
+        own = getattr(self.tokenizer, "init_kwargs", {}).get("processor_class")
+        if own and processor is None and hasattr(self.image_processor, "preprocess"):
+            logger.warning(
+                f"This tokenizer belongs to {own}, which writes other tokens for an image than tokenizer and "
+                "image_processor do. For a pretrained image+text model, give processor=... in their place."
+            )
         self.sample_config = config = as_sample_config(multimodal_sample_config)
         self.packed_sequence, self.packed_sequence_size = packed_sequence, packed_sequence_size
         pads = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
@@ -59,15 +86,37 @@ class MultiModalTaskEncoder(TokenCollator):
             ignore_index=config.ignore_place_holder,
         )
         self.encoders: dict[str, encoders.SampleEncoder] = {
-            name: kind(self.tokenizer, self.image_processor, config, image_tag_type) for name, kind in _ENCODERS.items()
+            name: kind(self.tokenizer, self.image_processor, config, image_tag_type, self.joint_processor)
+            for name, kind in _ENCODERS.items()
         }
 
     def register_encoder(self, sample_type: str | type, encoder: encoders.SampleEncoder) -> None:
         """Encode samples of the class with this name, and of its subclasses, with `encoder`."""
         self.encoders[sample_type if isinstance(sample_type, str) else sample_type.__name__] = encoder
 
+    def save_pretrained(self, folder: Path) -> None:
+        """Write the processor or the tokenizer, with the chat template that training used."""
+        owner = copy.copy(self.tokenizer if self.processor is None else self.processor)
+        if not hasattr(owner, "save_pretrained"):
+            return logger.warning(f"{type(owner).__name__} is no Hugging Face tokenizer, so it is not exported.")
+        template = ChatFormat(self.tokenizer, self.sample_config, self.processor).template
+        owner.chat_template = template or fallback_template(self.tokenizer, self.sample_config)
+        owner.save_pretrained(folder)
+
+    def stop_token_id(self) -> int | None:
+        """The token that ends an answer in training, if that is one token that the tokenizer holds special."""
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        chat = ChatFormat(self.tokenizer, self.sample_config, self.processor)
+        chat.is_quiet = True
+        pieces = chat.pieces(messages)
+        answer = "".join(piece.text for piece in pieces if piece.supervised)
+        added: dict[str, int] = getattr(self.tokenizer, "get_added_vocab", dict)()
+        return next((added[token] for token in sorted(added, key=len, reverse=True) if answer.endswith(token)), None)
+
     def encode_sample(self, sample: Any) -> ImageTextSample:
         """Types are matched by name, so Energon's samples serve as well as ours."""
+        if is_shard_record(sample) and "dict" not in self.encoders:
+            sample = parse_shard_record(sample, self.sample_config.image_token.token_str)
         name = next((kind.__name__ for kind in type(sample).__mro__ if kind.__name__ in self.encoders), None)
         if name is None:
             raise NotImplementedError(

@@ -1,15 +1,14 @@
 """Turns the bytes of a file or of a tar member into a value, within limits, and without running code."""
 
-import codecs
 import io
 import json
 import pickle
 import re
-import struct
 import zipfile
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -17,19 +16,19 @@ import torch
 
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
-from pimm.utils.images import to_rgb
+from pimm.utils.images import to_rgb, upright_size
+from pimm.utils.text import decode_text
 
-_IMAGE_EXTENSIONS = frozenset(
+IMAGE_EXTENSIONS = frozenset(
     ("jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "jp2", "img", "image")
     + ("ppm", "pgm", "pbm", "pnm")
 )
 # Recognised by content, whatever the extension says. Pillow knows more, some of which start other programs.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _PICKLE_EXTENSIONS = frozenset(("pkl", "pickle", "pyd", "pth", "pt"))
-# JPEG segments: baseline and progressive frames; JFIF, quantisation, Huffman, restart and comment; the start of pixels.
-_FRAMES, _TABLES, _SCAN = (0xFFC0, 0xFFC2), (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE), 0xFFDA
-_SEGMENT = struct.Struct(">HHBHHB")
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
+
+_sizes_only = ContextVar("sizes_only", default=False)
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class Limits:
     max_member_bytes: int = 2**30
     max_pixels: int = 150_000_000
     max_json_depth: int = 200
+    max_record_bytes: int = 2**27
+    max_text_characters: int = 2_000_000
 
     @classmethod
     def from_config(cls, value: Any) -> "Limits":
@@ -62,12 +63,35 @@ class Limits:
         if size > self.max_member_bytes:
             raise ValueError(f"{what} has {size} bytes, above limits.max_member_bytes={self.max_member_bytes}")
 
+    def check_record_size(self, size: int) -> None:
+        self.check_size(size, "the record")
+        if size > self.max_record_bytes:
+            raise ValueError(f"the record has {size} bytes, above limits.max_record_bytes={self.max_record_bytes}")
+
+    def check_text(self, sample: Any) -> None:
+        """Tokenising takes some hundred bytes for each character, so a sample's text has a limit of its own."""
+        if (size := _characters(sample)) > self.max_text_characters:
+            raise ValueError(
+                f"it has {size} characters of text, above limits.max_text_characters={self.max_text_characters}"
+            )
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if is_dataclass(value):
+        value = vars(value)
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(map(_characters, parts))
+
 
 def decode_part(part: str, data: bytes, limits: Limits, allow_pickle: bool = False) -> Any:
     """Decode by the last extension of `part`. Unknown ones stay bytes, and so do pickles unless allowed."""
     extension = part.rpartition(".")[2]
-    if extension in _IMAGE_EXTENSIONS:
+    if extension in IMAGE_EXTENSIONS:
         return decode_image(data, limits)
+    if extension in ("txt", "text", "json"):
+        limits.check_record_size(len(data))
     if extension in ("txt", "text"):
         return decode_text(data).replace("\r\n", "\n")
     if extension == "json":
@@ -95,23 +119,8 @@ def _decode_array(data: bytes, allow_pickle: bool) -> np.ndarray:
     shape, _, dtype = read_header(file)
     if not dtype.hasobject and np.prod(shape, dtype=object) * dtype.itemsize > len(data):
         raise ValueError(f"its header promises shape {shape}, which {len(data)} bytes cannot hold")
-    return npy.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
-
-
-def wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, as Windows tools write them, if text that begins with these bytes is in one."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else None
-
-
-def decode_text(data: bytes) -> str:
-    try:
-        return data.decode() if data.isascii() else data.decode(wide_encoding(data) or "utf-8").removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        place = f"byte {error.start}" if line == 1 else f"line {line}"
-        raise ValueError(f"the text is not UTF-8 at {place}. Save it as UTF-8") from None
+    array = npy.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)  # torch has no other byte order.
 
 
 def decode_json(text: str, limits: Limits) -> Any:
@@ -124,49 +133,26 @@ def decode_json(text: str, limits: Limits) -> Any:
     return json.loads(text)
 
 
+@contextmanager
+def image_sizes_only() -> Iterator[None]:
+    """Within the block, `decode_image` reads an image's header alone, and returns its `ImageSize`."""
+    token = _sizes_only.set(True)
+    try:
+        yield
+    finally:
+        _sizes_only.reset(token)
+
+
 def decode_image(data: bytes, limits: Limits) -> Any:
     """An upright RGB PIL image, fully decoded, so that damage shows here."""
     from PIL import Image
 
-    if size := _plain_jpeg_size(data):
-        limits.check_pixels(*size)
-        with suppress(ValueError, OSError):  # Damaged. The usual way says how.
-            return Image.frombytes("RGB", size, data, "jpeg", "RGB", "")
-    image = _open_image(data)
-    limits.check_pixels(*image.size)
-    image.load()
-    return to_rgb(image)
-
-
-def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """Width and height of a colour JPEG without metadata, as most in shards are. It can go straight to the decoder.
-
-    On a small image, Pillow's own reading of the header costs half as much as the pixels do.
-    """
-    size, at = None, 2
-    with suppress(struct.error):
-        while data.startswith(b"\xff\xd8"):
-            marker, length, bits, height, width, channels = _SEGMENT.unpack_from(data, at)
-            if marker in _FRAMES and (bits, channels) == (8, 3) and width and height and size is None:
-                size = width, height
-            elif marker not in _TABLES:
-                return size if marker == _SCAN else None
-            at += 2 + length
-    return None
-
-
-def _open_image(data: bytes) -> Any:
-    from PIL import Image
-    from PIL.JpegImagePlugin import JpegImageFile
-
-    if data.startswith(b"\xff\xd8\xff"):
-        with suppress(SyntaxError):
-            return JpegImageFile(io.BytesIO(data))  # Skips the search for a format.
+    Image.init()
     try:
-        return Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS[:2])
-    except Image.UnidentifiedImageError:
-        Image.init()  # Loads every plug-in, which the two usual formats need not wait for.
-    try:
-        return Image.open(io.BytesIO(data), formats=[name for name in _IMAGE_FORMATS if name in Image.OPEN])
+        image = Image.open(io.BytesIO(data), formats=[name for name in _IMAGE_FORMATS if name in Image.OPEN])
     except Image.UnidentifiedImageError:
         raise ValueError(f"it is no image in any of the formats {', '.join(_IMAGE_FORMATS)}") from None
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{error} Pillow refuses it whatever limits.max_pixels={limits.max_pixels} says") from None
+    limits.check_pixels(*image.size)
+    return upright_size(image) if _sizes_only.get() else to_rgb(image)

@@ -10,10 +10,11 @@ from typing import Any
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.multimodal.samples import RAW_SAMPLE_TYPES
 from pimm.datasets.sources.fields import SampleBuilder
+from pimm.datasets.sources.files import expand_braces
 from pimm.datasets.sources.local_order import blend_draws
 from pimm.datasets.sources.metadataset import Leaf, entry_of, find_leaves, read_mapping, take_subsets
 from pimm.datasets.sources.shard import Shard, sample_key
-from pimm.datasets.sources.shards import ShardPart, ShardSource, expand_braces, index_shards
+from pimm.datasets.sources.shards import ShardPart, ShardSource, index_shards
 from pimm.utils.errors import ConfigError
 
 logger = logging.getLogger("pimm")

@@ -2,15 +2,16 @@
 
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pimm.datasets.multimodal.samples import RAW_SAMPLE_TYPES
-from pimm.datasets.sources.decoding import Limits, decode_part, is_pickle
+from pimm.datasets.sources.decoding import IMAGE_EXTENSIONS, Limits, decode_part, is_pickle
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError, suggest
 
 _ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
+_OPTIONAL = {"ConversationSample": ("images",), "VQASample": ("image",)}
 
 _Options = list[tuple[str, list[str]]]  # Alternatives, each a part and then the keys to follow within it.
 
@@ -47,6 +48,7 @@ class SampleBuilder:
         self.limits, self.allow_pickle = Limits.from_config(limits), allow_pickle
         self.fields: dict[str, Any] | None = None
         self.parts: frozenset[str] | None = None
+        self._optional = _OPTIONAL.get(getattr(self.sample_type, "__name__", ""), ())
         if field_map is None:
             if self.sample_type is not None and loader is None:
                 raise ConfigError("sample_type needs a field_map, such as dict(image='jpg', caption='txt').")
@@ -79,11 +81,17 @@ class SampleBuilder:
         else:
             fields = {"__key__": key}
             for name, (is_list, rules) in self.fields.items():
+                if name in self._optional and not _has_image(parts) and _has_image(part for part, _ in rules[0]):
+                    continue  # Text alone, among samples that have images.
                 if is_list:
                     fields[name] = [_look_up(name, options, parts, decode) for options in rules]
                 else:
                     fields[name] = _look_up(name, rules[0], parts, decode)
         return fields if self.sample_type is None else self.sample_type(**fields)
+
+
+def _has_image(parts: Iterable[str]) -> bool:
+    return any(part.rpartition(".")[2] in IMAGE_EXTENSIONS for part in parts)
 
 
 def _parse(name: str, text: Any) -> _Options:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pimm.datasets.sources.decoding import decode_text
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.text import decode_text
 
 _BLENDS = ("blend", "datasets", "blend_epochized")  # "datasets" is the first version's word for "blend".
 _SETTINGS = ("split_part", "dataset_config", "split_config")

@@ -1,98 +1,143 @@
-"""A file of JSON records, any of which can be sought: JSON Lines, or one JSON list."""
+"""A file of JSON records, any of which can be sought: JSON Lines, or one JSON list. Only their index is in memory."""
 
+import io
 import json
 import os
-from pathlib import Path
-from typing import Any
+import shutil
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from pimm.datasets.packing.fingerprint import file_stamp
-from pimm.datasets.sources.decoding import Limits, decode_json, decode_text, wide_encoding
+from pimm.datasets.sources.decoding import Limits, decode_json
+from pimm.datasets.sources.files import cached_copy, unpacked
 from pimm.utils.errors import ConfigError
+from pimm.utils.text import decode_text
 
-_CHUNK = 2**22
+_CHUNK = 2**20
 _BLANK = b" \t\r\n\x1a\xef\xbb\xbf"  # With the old end-of-file mark, and the bytes of a BOM.
-_NOT_TEXT = {b"\x1f\x8b": "compressed with gzip", b"PK\x03\x04": "a zip archive", b"PAR1": "Parquet"}
+_OTHER, _QUOTE, _COMMA, _OPENS, _CLOSES = range(5)
+_KINDS = np.zeros(256, np.uint8)
+_KINDS[list(b'",[{]}')] = _QUOTE, _COMMA, _OPENS, _OPENS, _CLOSES, _CLOSES
 
 
 class RecordFile:
-    """JSON Lines stay on disk, behind an index of their lines. A list is held in memory, as compact lines."""
+    """A file that is compressed, in UTF-16, or has bare carriage returns is read from a plain copy in the cache."""
 
     def __init__(self, path: str, limits: Limits) -> None:
         self.path, self.limits, self.stamp = path, limits, file_stamp(path)
-        self.is_list = False
-        self._memory: bytes | None = None
         try:
-            self._open()
-        except (OSError, ValueError, RecursionError) as error:
+            self._plain = self._plain_copy()
+            edges = self._list_edges()
+            self.is_list = edges is not None
+            self._numbers, self._starts, self._stops = self._index(self._line_edges() if edges is None else edges)
+        except ConfigError:
+            raise
+        except (OSError, ValueError) as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
 
-    def _open(self) -> None:
-        with open(self.path, "rb") as file:
+    def _plain_copy(self) -> str:
+        path = unpacked(self.path)
+        with open(path, "rb") as file:
             head = file.read(_CHUNK)
-        if kind := next((name for magic, name in _NOT_TEXT.items() if head.startswith(magic)), None):
-            raise ValueError(f"it is {kind}. Give JSON or JSON Lines as plain text")
-        if encoding := wide_encoding(head) or (json.detect_encoding(head) if b"\0" in head[:2] else None):
-            self._memory = Path(self.path).read_bytes().decode(encoding).encode()
-            head = self._memory[:_CHUNK]
-        if b"\r" in head and b"\n" not in head:
-            self._memory = (self._memory or Path(self.path).read_bytes()).replace(b"\r", b"\n")
-            head = self._memory[:_CHUNK]
-        first = head.lstrip(_BLANK).partition(b"\n")[0].rstrip()
-        if first.startswith(b"[") or first == b"{":  # A lone brace opens one record that is spread over lines.
-            self._load_list()
-        self._lines, self._starts, self._stops = self._index()
+        encoding = json.detect_encoding(head)
+        if encoding.startswith("utf-8") and (b"\n" in head or b"\r" not in head):
+            return path
 
-    def _load_list(self) -> None:
-        try:
-            content = decode_json(decode_text(self._memory or Path(self.path).read_bytes()), self.limits)
-        except ValueError:
-            if self.path.lower().endswith(".jsonl"):  # Lines after all, of which the first is damaged.
-                return
-            raise
-        records = content if isinstance(content, list) else [content]
-        self._memory, self.is_list = "\n".join(map(json.dumps, records)).encode(), True
+        def write(copy: BinaryIO) -> None:
+            target = io.TextIOWrapper(copy, "utf-8", "surrogateescape", "\n")
+            with open(path, encoding=encoding, errors="surrogateescape") as source:
+                shutil.copyfileobj(source, target)
+            target.detach()
+
+        return cached_copy(self.path, "utf8", write)
 
     def _read(self, offset: int, size: int) -> bytes:
-        if self._memory is not None:
-            return self._memory[offset : offset + size]
-        with open(self.path, "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            if (status.st_size, status.st_mtime_ns) != self.stamp:
-                raise ValueError("the file has changed since the run started")
+        if file_stamp(self.path) != self.stamp:
+            raise ValueError("the file has changed since the run started")
+        if self._plain != self.path and not os.path.exists(self._plain):  # Someone cleared the cache during the run.
+            self._plain = self._plain_copy()
+        with open(self._plain, "rb", buffering=0) as file:
             return os.pread(file.fileno(), size, offset)
 
-    def _index(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The number, start and end of each line that is not blank."""
-        ends, size = [np.array([-1])], 0
-        while chunk := self._read(size, _CHUNK):
-            ends.append(size + np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
-            size += len(chunk)
-        edges = np.concatenate([*ends, [size]])
+    def _chunks(self, start: int = 0, stop: int = 2**62) -> Iterator[tuple[int, bytes]]:
+        while start < stop and (chunk := self._read(start, min(_CHUNK, stop - start))):
+            yield start, chunk
+            start += len(chunk)
+
+    def _is_blank(self, start: int, stop: int = 2**62) -> bool:
+        return not any(chunk.strip(_BLANK) for _, chunk in self._chunks(start, stop))
+
+    def _line_edges(self) -> np.ndarray:
+        ends = [offset + np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) for offset, data in self._chunks()]
+        return np.concatenate([[-1], *ends, [os.path.getsize(self._plain)]])
+
+    def _list_edges(self) -> np.ndarray | None:
+        """The places of a list's brackets and of the commas between its records, or None for JSON Lines."""
+        first = self._read(0, _CHUNK).lstrip(_BLANK).partition(b"\n")[0].rstrip()
+        if not first.startswith(b"[") and first != b"{":  # A lone brace opens one record that is spread over lines.
+            return None
+        try:
+            edges = self._scan()
+        except ValueError:
+            if ".jsonl" in os.path.basename(self.path).lower():  # Lines after all, of which the first is damaged.
+                return None
+            raise
+        return edges if first.startswith(b"[") else np.array([edges[0] - 1, edges[-1] + 1])
+
+    def _scan(self) -> np.ndarray:
+        """Follows the depth of the brackets outside strings, to the one that closes the first."""
+        edges, depth, quotes, carried = [np.zeros(0, np.int64)], 0, 0, b""
+        for offset, chunk in self._chunks():
+            # Escapes are blanked, so that each quote that remains opens or closes a string.
+            text = (carried + chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")[len(carried) :]
+            carried = b"\\" if text.endswith(b"\\") else b""
+            kinds = _KINDS[np.frombuffer(text, np.uint8)]
+            places = np.flatnonzero(kinds)
+            kinds = kinds[places]
+            seen = quotes + np.cumsum(kinds == _QUOTE)
+            quotes, outside = int(seen[-1]) if len(seen) else quotes, (seen % 2 == 0) & (kinds != _QUOTE)
+            places, kinds = offset + places[outside], kinds[outside]
+            depths = depth + np.cumsum((kinds == _OPENS).astype(np.int64) - (kinds == _CLOSES))
+            if depths.max(initial=0) > self.limits.max_json_depth:
+                raise ValueError(f"the JSON is nested deeper than limits.max_json_depth={self.limits.max_json_depth}")
+            edges.append(places[((depths == 1) & (kinds != _CLOSES)) | (depths == 0)])
+            if len(closed := places[depths <= 0]):
+                if not self._is_blank(int(closed[0]) + 1):
+                    raise ValueError(f"the JSON ends at line {self._line(closed[0])}, but the file goes on")
+                return np.concatenate(edges)
+            depth = int(depths[-1]) if len(depths) else depth
+        start = int(np.concatenate(edges)[-1]) + 1
+        head = self._read(start, _CHUNK)
+        raise ValueError(f"the JSON does not end after line {self._line(start + len(head) - len(head.lstrip()))}")
+
+    def _line(self, place: int) -> int:
+        return 1 + sum(chunk.count(b"\n") for _, chunk in self._chunks(0, int(place)))
+
+    def _index(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The number, start and end of each stretch between two edges that is not blank."""
         starts, stops = edges[:-1] + 1, edges[1:]
         is_record = stops > starts
-        for offset in range(0, size, _CHUNK):
-            chunk = self._read(offset, _CHUNK)
-            lines = np.arange(*np.searchsorted(starts, [offset, offset + len(chunk)]))
-            is_doubtful = np.isin(np.frombuffer(chunk, np.uint8)[starts[lines] - offset], list(_BLANK))
-            for line in lines[is_doubtful & is_record[lines]].tolist():
-                start, stop = int(starts[line]), int(stops[line])
-                is_record[line] = bool(
-                    chunk[start - offset : stop - offset].strip(_BLANK) or self._read(start, stop - start).strip(_BLANK)
-                )
+        for offset, chunk in self._chunks():
+            numbers = np.arange(*np.searchsorted(starts, [offset, offset + len(chunk)]))
+            is_doubtful = np.isin(np.frombuffer(chunk, np.uint8)[starts[numbers] - offset], list(_BLANK))
+            for number in numbers[is_doubtful & is_record[numbers]].tolist():
+                start, stop = int(starts[number]), int(stops[number])
+                if not chunk[start - offset : stop - offset].strip(_BLANK):
+                    is_record[number] = not self._is_blank(offset + len(chunk), stop)
         return np.flatnonzero(is_record), starts[is_record], stops[is_record]
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._numbers)
 
     def place(self, number: int) -> str:
         """`file:line`, or `file[index]` in a list."""
-        return f"{self.path}[{number}]" if self.is_list else f"{self.path}:{self._lines[number] + 1}"
+        return f"{self.path}[{number}]" if self.is_list else f"{self.path}:{self._numbers[number] + 1}"
 
     def record(self, number: int) -> Any:
         start, size = int(self._starts[number]), int(self._stops[number] - self._starts[number])
-        self.limits.check_size(size, "the record")
+        self.limits.check_record_size(size)
         try:
             return decode_json(decode_text(self._read(start, size)), self.limits)
         except json.JSONDecodeError as error:

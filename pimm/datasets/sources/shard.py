@@ -2,34 +2,33 @@
 
 The index is Energon's `<shard>.idx` where that exists and fits: n + 1 little-endian uint64 offsets. Otherwise it is
 built once and kept in the cache, under the shard's path, size and time, so the data's folder is never written to.
+Where the members of a sample lie apart, its offsets are those of the runs of members with one key, and are followed by
+`_SCATTERED` and by the sample of each run.
 """
 
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Collection
+import resource
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from pimm.datasets.packing.fingerprint import file_stamp
 from pimm.datasets.sources import tar
 from pimm.datasets.sources.decoding import Limits
+from pimm.datasets.sources.files import unpacked
 from pimm.utils.cache import cache_dir, write_atomically
 from pimm.utils.errors import ConfigError
 
 logger = logging.getLogger("pimm")
 
-_INDEX_VERSION = 1
-_OPEN_SHARDS = 256
+_INDEX_VERSION = 2
+_SCATTERED = np.uint64(2**64 - 1)
+_HELD_INDEXES = 256
 _ONE_READ_BYTES = 2**24
-_COMPRESSIONS = {
-    b"\x1f\x8b": "gzip",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"PK\x03\x04": "zip",
-}
 
 
 class Shard(NamedTuple):
@@ -41,12 +40,31 @@ class Shard(NamedTuple):
     samples: int
 
 
+class _Index:
+    """The stretches of the file that hold each sample."""
+
+    def __init__(self, entries: np.ndarray) -> None:
+        split = int(np.argmax(entries == _SCATTERED)) or len(entries)
+        self.offsets, owners = entries[:split], entries[split + 1 :].astype(np.int64)
+        self.is_whole = split == len(entries) or len(owners) == split - 1
+        self._runs = np.argsort(owners, kind="stable")
+        self._firsts = np.concatenate([[0], np.unique(owners, return_counts=True)[1].cumsum()])
+
+    def __len__(self) -> int:
+        return len(self._firsts if len(self._runs) else self.offsets) - 1
+
+    def stretches(self, number: int) -> list[list[int]]:
+        runs = self._runs[self._firsts[number] : self._firsts[number + 1]] if len(self._runs) else [number]
+        return [self.offsets[run : run + 2].tolist() for run in runs]
+
+
 class _File:
     """Reads by offset, so forked workers and threads can share it. Closes once nothing refers to it."""
 
     def __init__(self, path: str) -> None:
         self.descriptor = -1
         self.descriptor = os.open(path, os.O_RDONLY)
+        self.size = os.fstat(self.descriptor).st_size
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self.descriptor, size, offset)
@@ -67,19 +85,23 @@ def index_shard(path: str) -> Shard:
     stamp = (status.st_size, status.st_mtime_ns)
     digest = hashlib.blake2b(ascii((path, stamp)).encode(), digest_size=16).hexdigest()
     cached = cache_dir("shards", digest[:2], f"{digest}.v{_INDEX_VERSION}.idx")
-    file = _File(path)
-    for index in (str(cached), f"{path}.idx"):
-        offsets = _read_index(index)
-        if offsets is not None and _fits(offsets, file, status.st_size):
-            return Shard(path, stamp, index, len(offsets) - 1)
-    _check_is_tar(path, file)
-    offsets = np.array([start for _, start in tar.sample_starts(file.read, status.st_size)], dtype="<u8")
+    file = _File(unpacked(path))
+    for place in (str(cached), f"{path}.idx"):
+        if (index := _read_index(place)) is not None and _fits(index, file):
+            return Shard(path, stamp, place, len(index))
+    entries = _build_index(file)
     try:
-        write_atomically(cached, offsets.tobytes())
+        write_atomically(cached, entries.tobytes())
     except OSError as error:
         _warn_once(f"Shard indexes are not cached: {error.strerror}. Set PIMM_CACHE to a folder that can be written.")
-        return Shard(path, stamp, offsets.tobytes(), len(offsets) - 1)
-    return Shard(path, stamp, str(cached), len(offsets) - 1)
+        return Shard(path, stamp, entries.tobytes(), len(_Index(entries)))
+    return Shard(path, stamp, str(cached), len(_Index(entries)))
+
+
+def _build_index(file: _File) -> np.ndarray:
+    offsets, owners = tar.sample_starts(file.read, file.size)
+    scattered = [] if owners == list(range(len(owners))) else [int(_SCATTERED), *owners]
+    return np.array([*offsets, *scattered], dtype="<u8")
 
 
 @lru_cache(maxsize=1)
@@ -87,49 +109,51 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def _read_index(index: str | bytes) -> np.ndarray | None:
+def _read_index(index: str | bytes) -> _Index | None:
     try:
         if isinstance(index, str):
             with open(index, "rb") as file:
                 index = file.read()
-        return np.frombuffer(index, dtype="<u8") if index else None
+        return _Index(np.frombuffer(index, dtype="<u8")) if index else None
     except (OSError, ValueError):
         return None
 
 
-def _fits(offsets: np.ndarray, file: _File, size: int) -> bool:
+def _fits(index: _Index, file: _File) -> bool:
     """Whether the offsets rise, and end where the shard's samples do. A rewritten shard's index does not."""
-    end = int(offsets[-1])
-    if end > size or (offsets[1:] < offsets[:-1]).any():
+    offsets, end = index.offsets, int(index.offsets[-1])
+    if not index.is_whole or end > file.size or (offsets[1:] < offsets[:-1]).any():
         return False
-    return not any(member.is_damaged or tar.split_name(member.name) for member in tar.members(file.read, end, size))
+    rest = tar.members(file.read, end, file.size)
+    return not any(member.is_damaged or tar.split_name(member.name) for member in rest)
 
 
-def _check_is_tar(path: str, file: _File) -> None:
-    start = file.read(0, tar.BLOCK)
-    kind = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
-    if kind and start[257:262] != b"ustar":
-        raise ConfigError(f"{path} is compressed with {kind}, so its samples cannot be sought. Use a plain .tar.")
+_open_files: dict[Shard, _File] = {}
 
 
-@lru_cache(maxsize=_OPEN_SHARDS)
-def _open(shard: Shard) -> tuple[_File, np.ndarray]:
-    file = _File(shard.path)
-    status = os.fstat(file.descriptor)
-    if (status.st_size, status.st_mtime_ns) != shard.stamp:
-        raise ValueError("the shard has changed since the run started")
-    offsets = _read_index(shard.offsets)
-    if offsets is None or len(offsets) != shard.samples + 1:  # Someone cleared the cache during the run.
-        offsets = np.array([start for _, start in tar.sample_starts(file.read, status.st_size)])
-    return file, offsets
+def _open(shard: Shard) -> _File:
+    """The latest shards stay open, on a small share of the descriptors that the process may have."""
+    if (file := _open_files.get(shard)) is None:
+        if file_stamp(shard.path) != shard.stamp:
+            raise ValueError("the shard has changed since the run started")
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        kept = min(limit // 8, _HELD_INDEXES) if limit > 0 else _HELD_INDEXES
+        for oldest in list(_open_files)[: -max(kept, 1)]:
+            _open_files.pop(oldest, None)
+        file = _open_files[shard] = _File(unpacked(shard.path))
+    return file
 
 
-def read_sample(
-    shard: Shard, number: int, limits: Limits, wanted: Collection[str] | None = None
-) -> tuple[str, dict[str, bytes]]:
-    """The key of a sample, and the bytes of its parts: all, or the `wanted` ones with the others empty."""
-    file, offsets = _open(shard)
-    start, stop = offsets[number : number + 2].tolist()
+@lru_cache(maxsize=_HELD_INDEXES)
+def _index_of(shard: Shard) -> _Index:
+    index = _read_index(shard.offsets)
+    if index is None or len(index) != shard.samples:  # Someone cleared the cache during the run.
+        index = _Index(_build_index(_open(shard)))
+    return index
+
+
+def _members(file: _File, start: int, stop: int) -> Iterator[tuple[tar.Member, tar.Read]]:
+    """The members between two offsets, each with a way to read it. A short stretch takes one read in all."""
     read = file.read
     if stop - start <= _ONE_READ_BYTES:
         whole = file.read(start, stop - start)
@@ -137,8 +161,16 @@ def read_sample(
         def read(offset: int, size: int) -> bytes:
             return whole[offset - start : offset - start + size]
 
+    return ((member, read) for member in tar.members(read, start, stop))
+
+
+def read_sample(
+    shard: Shard, number: int, limits: Limits, wanted: Collection[str] | None = None
+) -> tuple[str, dict[str, bytes]]:
+    """The key of a sample, and the bytes of its parts: all, or the `wanted` ones with the others empty."""
+    file, stretches = _open(shard), _index_of(shard).stretches(number)
     key, parts = None, {}
-    for member in tar.members(read, start, stop):
+    for member, read in (entry for start, stop in stretches for entry in _members(file, start, stop)):
         names = tar.split_name(member.name)
         if member.is_damaged or (names and member.problem):
             raise ValueError(member.problem)
@@ -153,6 +185,7 @@ def read_sample(
             limits.check_size(member.size, member.name)
         parts[part] = read(member.data, member.size) if wanted is None or part in wanted else b""
     if key is None:
+        start, stop = stretches[0]
         raise ValueError("the shard is cut short: it has no end mark" if start == stop else "it holds no file")
     return key, parts
 
@@ -160,10 +193,8 @@ def read_sample(
 def sample_key(shard: Shard, number: int) -> str:
     """The key of a sample, or its place if none can be read."""
     try:
-        file, offsets = _open(shard)
-        found = (
-            tar.split_name(member.name) for member in tar.members(file.read, *offsets[number : number + 2].tolist())
-        )
+        members = tar.members(_open(shard).read, *_index_of(shard).stretches(number)[0])
+        found = (tar.split_name(member.name) for member in members)
         return next(names[0] for names in found if names)
     except (OSError, ValueError, StopIteration):
         return f"(sample {number})"

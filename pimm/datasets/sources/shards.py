@@ -1,20 +1,17 @@
 """WebDataset shards as an indexed dataset."""
 
-import glob
-import os
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.sources.fields import SampleBuilder
+from pimm.datasets.sources.files import find_files, with_compressions
 from pimm.datasets.sources.shard import Shard, index_shard, read_sample, sample_key
-from pimm.datasets.sources.source import BlockShuffled, DamagedSampleError
+from pimm.datasets.sources.source import BlockShuffled, unreadable
 from pimm.utils import comm
-from pimm.utils.errors import ConfigError
 from pimm.utils.progress import track
 
-_MAX_NAMES = 10**6
+_EXTENSIONS = (*with_compressions(".tar"), ".tgz")
 
 
 class ShardPart(NamedTuple):
@@ -36,9 +33,13 @@ class ShardSource(BlockShuffled):
         part, place = self.locate(index)
         shard, numbers, builder = self.parts[part]
         try:
-            return builder(*read_sample(shard, numbers[place], builder.limits, builder.parts))
+            key, parts = read_sample(shard, numbers[place], builder.limits, builder.parts)
+            sample = builder(key, parts)
+            if self.encoder is not None and sum(map(len, parts.values())) > builder.limits.max_text_characters:
+                builder.limits.check_text(sample)
+            return sample
         except (OSError, ValueError) as error:
-            raise DamagedSampleError(f"{self.sample_id(index)}: {error}") from error
+            raise unreadable(self.sample_id(index), error) from error
 
     def sample_id(self, index: int) -> str:
         """`<shard>/<key>`, as Energon's `exclude` spells it."""
@@ -71,7 +72,7 @@ class WebDatasetShards(ShardSource):
     ) -> None:
         super().__init__(**options)
         builder = SampleBuilder(sample_type, field_map, None, limits, allow_pickle)
-        found = index_shards(find_files(shards, (".tar",), "shards"))
+        found = index_shards(find_files(shards, _EXTENSIONS, "shards"))
         self.set_shards([ShardPart(shard, range(shard.samples), builder) for shard in found])
 
 
@@ -80,37 +81,3 @@ def index_shards(paths: Sequence[str]) -> list[Shard]:
     first = len(paths) * comm.get_rank() // comm.get_world_size()
     turned = [index_shard(path) for path in track([*paths[first:], *paths[:first]], len(paths), "Indexing shards")]
     return turned[len(paths) - first :] + turned[: len(paths) - first]
-
-
-def expand_braces(pattern: str) -> list[str]:
-    from braceexpand import braceexpand
-
-    try:
-        names = list(islice(braceexpand(pattern, escape=False), _MAX_NAMES + 1))
-    except ValueError:  # Unbalanced, so the braces are part of the name.
-        return [pattern]
-    if len(names) > _MAX_NAMES:
-        raise ConfigError(f"{pattern!r} stands for more than {_MAX_NAMES} names.")
-    return names
-
-
-def find_files(patterns: Any, extensions: tuple[str, ...], argument: str) -> list[str]:
-    """Absolute paths, in the order given. A folder stands for the files in it that have one of `extensions`."""
-    entries: Iterable[Any] = patterns if isinstance(patterns, list | tuple) else [patterns]
-    paths: list[str] = []
-    for entry in entries:
-        if not isinstance(entry, str | os.PathLike) or "://" in str(entry) or str(entry).startswith("pipe:"):
-            raise ConfigError(f"{argument}={entry!r} must be a local path. Mount or download remote data first.")
-        pattern = os.path.expanduser(entry)
-        for name in [pattern] if os.path.exists(pattern) else expand_braces(pattern):
-            if os.path.isdir(name):
-                files = (file for file in os.listdir(name) if file.lower().endswith(extensions) and file[0] != ".")
-                found = [os.path.join(name, file) for file in sorted(files)]
-            else:
-                found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-            if not found:
-                raise ConfigError(f"{argument}: found no {' or '.join(extensions)} file at {os.path.abspath(name)}.")
-            paths += map(os.path.abspath, found)
-    if not paths:
-        raise ConfigError(f"{argument}={patterns!r} names no file.")
-    return paths

@@ -1,11 +1,13 @@
 """The base of the datasets that read files of samples, and a weighted blend of datasets."""
 
+import errno
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 from pimm.datasets.builder import COLLATES, DATASETS, build_dataset
+from pimm.datasets.sources.decoding import image_sizes_only
 from pimm.datasets.sources.local_order import LocalOrder, blend_draws
 from pimm.datasets.transform.compose import Compose
 from pimm.utils.errors import ConfigError
@@ -13,6 +15,18 @@ from pimm.utils.errors import ConfigError
 
 class DamagedSampleError(ValueError):
     """A sample cannot be read. The message names its file, and its key or line."""
+
+
+def unreadable(place: str, error: BaseException) -> Exception:
+    """What to raise when reading the sample at `place` has failed. The machine's limits are no fault of the sample."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, ConfigError):
+            return ConfigError(str(cause))
+        if getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            return ConfigError(f"No file descriptor is left to read {place} with. Raise the limit with `ulimit -n`.")
+        cause = cause.__cause__
+    return DamagedSampleError(f"{place}: {error}")
 
 
 class Source:
@@ -49,9 +63,29 @@ class Source:
         sample = self.transform(self.read(index))
         return sample if self.encoder is None else self.encoder.prepare(sample)
 
+    @property
+    def sample_length(self) -> Callable[[int], int]:
+        """Measures a sample for packing without decoding its images. Absent where a transform may change them."""
+        if getattr(self.encoder, "joint_processor", None) is None or _has_transform(self):
+            raise AttributeError("sample_length")
+        return self._length_from_headers
+
+    def _length_from_headers(self, index: int) -> int:
+        try:
+            with image_sizes_only():
+                return self.encoder.sample_length(self[index])
+        except (AttributeError, TypeError, DamagedSampleError):  # The user's own code may need the pixels.
+            return self.encoder.sample_length(self[index])
+
     def read(self, index: int) -> Any:
         """The raw sample."""
         raise NotImplementedError(f"{type(self).__name__} must define read.")
+
+
+def _has_transform(dataset: Any) -> bool:
+    if not isinstance(dataset, Source) or getattr(dataset.transform, "transforms", True):
+        return True
+    return any(map(_has_transform, getattr(dataset, "datasets", ())))
 
 
 class BlockShuffled(Source):

@@ -76,23 +76,37 @@ def split_name(name: str) -> tuple[str, str] | None:
     return (folder + slash + stem, part.lower()) if stem and part else None
 
 
-def sample_starts(read: Read, size: int) -> Iterator[tuple[str | None, int]]:
-    """The key and the offset of each sample, and then None with the offset at which the last one ends.
+def sample_starts(read: Read, size: int) -> tuple[list[int], list[int]]:
+    """The offsets of each run of members with one key and of the last one's end, and the sample that each run is of.
 
+    A run joins the last sample with its key, unless that has one of its parts already, as when archives were joined.
     Damage is laid to the sample whose name it bears, else it is a sample of its own. So is a missing end mark.
     """
-    key, end, is_broken = None, 0, False
+    starts: list[int] = []
+    runs: list[tuple[str, list[str]]] = []
+    end, is_broken = 0, False
     for member in members(read, 0, size):
         names = split_name(member.name)
         if names is None and not member.is_damaged:
             continue
-        own = names[0] if names else f"(byte {member.start})"
-        if own != key:
-            yield own, member.start
-        key, end, is_broken = own, min(member.end, size), member.is_damaged
+        key, part = names or (f"(byte {member.start})", "")
+        if not runs or runs[-1][0] != key:
+            starts.append(member.start)
+            runs.append((key, []))
+        runs[-1][1].append(part)
+        end, is_broken = min(member.end, size), member.is_damaged
     if not (is_broken and end == size) and (size - end < BLOCK or read(size // BLOCK * BLOCK - BLOCK, BLOCK) != _ZEROS):
-        yield "(end)", end
-    yield None, end
+        starts.append(end)
+        runs.append(("(end)", []))
+    owners, count = [], 0
+    latest: dict[str, tuple[int, list[str]]] = {}
+    for key, parts in runs:
+        if key in latest and set(parts).isdisjoint(latest[key][1]):
+            latest[key][1].extend(parts)
+        else:
+            latest[key], count = (count, parts), count + 1
+        owners.append(latest[key][0])
+    return [*starts, end], owners
 
 
 def _size(header: bytes) -> int | None:

@@ -116,8 +116,10 @@ def test_templates_that_rewrite_answers():
         "d<|im_end|>f<|im_end|>"
     )
     forgetting = CHATML.replace("m.content | trim", "m.content if loop.last else m.content.split('|')[-1]")
+    assert supervised(hf_tokenizer(forgetting), sample) == "d<|im_end|>e|f<|im_end|>"
+    counting = "{{ messages | length }}" + CHATML.replace("m.content | trim", "m.content | reverse")
     with pytest.raises(ValueError, match="rewrites message 1"):
-        supervised(hf_tokenizer(forgetting), sample)
+        supervised(hf_tokenizer(counting), sample)
 
 
 def test_a_tokenizer_without_offsets():

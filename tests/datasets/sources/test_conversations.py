@@ -1,11 +1,16 @@
 import base64
+import bz2
 import gzip
 import json
+import lzma
 import os
+import pickle
 import random
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.sources import DamagedSampleError, JsonConversations
@@ -38,8 +43,11 @@ def contents(dataset):
         json.dumps(RECORDS).encode(),
         json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
         json.dumps(RECORDS, indent=2).encode("utf-16"),
+        gzip.compress(LINES.encode("utf-16")),
+        bz2.compress(LINES.encode()),
+        lzma.compress(json.dumps(RECORDS).encode()),
     ],
-    ids=["clean", "windows", "cr", "joined files", "utf-16", "list", "indented list", "utf-16 list"],
+    ids=["clean", "windows", "cr", "joined files", "utf-16", "list", "indented list", "utf-16 list", "gz", "bz2", "xz"],
 )
 def test_ordinary_files_read_like_clean_ones(data, monkeypatch):
     monkeypatch.setattr("pimm.datasets.sources.records._CHUNK", 128)
@@ -103,7 +111,7 @@ def test_a_damaged_record_is_named_with_its_line(line, message):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b'[\n{"text": "a"},\n{]', "line 3"), (gzip.compress(b"{}"), "gzip"), (b"[" * 100_000, "max_json_depth")],
+    [(b'[\n{"text": "a"},\n{]', "line 3"), (gzip.compress(b"{}")[:-9], "ended"), (b"[" * 100_000, "max_json_depth")],
     ids=range(3),
 )
 def test_a_file_that_cannot_be_read_at_all_stops_the_run(data, message):
@@ -135,6 +143,69 @@ def test_an_empty_file_among_others_is_named(caplog):
     Path("a.jsonl").write_text('{"text": "a"}\n')
     Path("b.jsonl").write_text("\n")
     assert len(JsonConversations("*.jsonl")) == 1 and "b.jsonl" in caplog.text
+
+
+def test_a_folder_gives_each_file_once_and_names_what_it_passes_over(caplog):
+    os.mkdir("v[2]")
+    for name in ("a.jsonl", "a.jsonl.gz", "b.json.gz", "c.csv"):
+        Path("v[2]", name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(LINES.encode()))
+    assert len(JsonConversations("v[2]")) == 6 and "not read as samples: a.jsonl.gz, c.csv" in caplog.text
+    assert len(JsonConversations("v[2]/*.jsonl")) == 3
+
+
+VALUES = st.recursive(st.text('[]{},"\\ é\n', max_size=6), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
+
+
+@given(st.lists(st.fixed_dictionaries({"text": VALUES}), max_size=5), st.sampled_from([None, 1]), st.integers(4, 40))
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_a_list_is_indexed_as_json_reads_it(monkeypatch, records, indent, chunk):
+    monkeypatch.setattr("pimm.datasets.sources.records._CHUNK", chunk)
+    Path("a.json").write_text(json.dumps(records, indent=indent))
+    [file] = JsonConversations("a.json").files
+    assert [file.record(number) for number in range(len(file))] == records
+
+
+def test_a_list_stays_on_disk(monkeypatch):
+    import tracemalloc
+
+    monkeypatch.setattr("pimm.datasets.sources.records._CHUNK", 2**14)
+    size = Path("a.json").write_text(json.dumps([{"text": "word " * 400}] * 2000))
+    tracemalloc.start()
+    dataset, peak = JsonConversations("a.json"), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(dataset) == 2000 and peak < size / 5
+
+
+@pytest.mark.parametrize("limit", ["max_text_characters", "max_record_bytes"])
+def test_a_giant_text_is_refused_by_its_line(limit):
+    with pytest.raises(DamagedSampleError, match=f"data.jsonl:2: .*limits.{limit}=999"):
+        dataset_of(CHAT, {"text": "word " * 200}, limits={limit: 999})[1]
+
+
+def test_parquet_and_datasets_folders_read_as_json_does():
+    import datasets
+
+    calls = [{"type": "function", "function": {"name": name, "arguments": {name: 1}}} for name in "ab"]
+    records = [{"messages": [CHAT["messages"][0], ANSWER | {"tool_calls": [call]}]} for call in calls] + [CHAT]
+    table = datasets.Dataset.from_list(records)
+    table = table.add_column("image", [{"bytes": image_bytes(picture()), "path": "a.png"}, None, None])
+    table = table.cast_column("image", datasets.Image())
+    table.save_to_disk("saved")
+    datasets.DatasetDict(train=table.select([2]), test=table).save_to_disk("splits")
+    table.to_parquet("clone/data/train-00000-of-00001.parquet", batch_size=2)
+    Path("clone/README.md").write_text("A dataset's repository.")
+    for options in (dict(path="saved"), dict(path="splits", split="test"), dict(path="clone/data"), dict(path="clone")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("hf").absolute())
+            dataset = pickle.loads(pickle.dumps(JsonConversations(**options)))
+        assert contents(dataset) == [record["messages"] for record in records]
+        assert [[image.tobytes() for image in sample.images] for sample in dataset] == [[picture().tobytes()], [], []]
+        assert fingerprint(dataset)
+    with pytest.raises(ConfigError, match="no split 'val'"):
+        JsonConversations("splits", split="val")
+    Path("cut.parquet").write_bytes(Path("clone/data/train-00000-of-00001.parquet").read_bytes()[:-9])
+    with pytest.raises(ConfigError, match="cut.parquet"):
+        JsonConversations("cut.parquet")
 
 
 def test_fuzzed_records_give_samples_or_named_errors():

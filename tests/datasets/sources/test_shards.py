@@ -1,9 +1,12 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 import pickle
 import random
+import resource
 import shutil
 import tarfile
 from collections import Counter
@@ -20,7 +23,7 @@ from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.sources import DamagedSampleError, WebDatasetShards, WeightedBlend
 from pimm.datasets.sources.local_order import LocalOrder
 from pimm.utils.errors import ConfigError
-from tests.language import Tokens, image_bytes, picture, write_tar
+from tests.language import Tokens, byte_encoder, image_bytes, picture, write_tar
 
 
 def array_bytes(save, *arrays, **named):
@@ -77,6 +80,55 @@ def test_archives_from_macos_read_like_clean_ones():
     write_tar("dé jà [1]/A.TAR", noisy)
     Path("dé jà [1]/._A.TAR").write_bytes(b"junk")
     assert list(WebDatasetShards("dé jà [1]")) == list(WebDatasetShards(write_tar("clean.tar", clean)))
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz"])
+def test_members_may_come_in_any_order_and_compressed(suffix):
+    members = simple_members(9)
+    expected = list(WebDatasetShards(write_tar("sorted.tar", members)))
+    random.Random(0).shuffle(members)
+    data = Path(write_tar("shuffled.tar", members)).read_bytes()
+    os.mkdir("data")
+    compress = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}[suffix]
+    Path(f"data/a.tar{suffix}").write_bytes(compress(data))
+    built, cached = WebDatasetShards("data"), WebDatasetShards("data")
+    assert sorted(built, key=lambda sample: sample["__key__"]) == expected and list(cached) == list(built)
+    assert built.sample_id(0).endswith(f"a.tar{suffix}/{members[0][0][0]}")
+
+
+def test_few_file_descriptors_are_enough_and_none_left_is_no_damage():
+    for number in range(150):
+        write_tar(f"{number}.tar", simple_members(1))
+    dataset, unread = WebDatasetShards("{1..149}.tar"), WebDatasetShards("0.tar")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 80, limits[1]))
+        assert [sample["cls"] for sample in dataset] == [0] * 149
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        with pytest.raises(ConfigError, match="ulimit -n"):
+            unread[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_arrays_and_images_of_unusual_types():
+    floats = image_bytes(Image.fromarray(np.array([[0, 0.5, 1.02]], "f4")), "TIFF")
+    write_tar("a.tar", [("0.npy", array_bytes(np.save, np.ones(3, ">f4"))), ("0.tiff", floats)])
+    sample = WebDatasetShards("a.tar")[0]
+    assert collate_fn([sample["npy"]]).sum() == 3 and np.asarray(sample["tiff"])[0, :, 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize("field_map", [None, dict(messages="json[conversations]", images="jpg,png")])
+def test_llava_records_in_shards_with_text_alone_among_them(field_map):
+    def record(question, **more):
+        turns = [{"from": "human", "value": question}, {"from": "gpt", "value": "yes"}]
+        return json.dumps({"conversations": turns, **more}).encode()
+
+    image = image_bytes(picture())
+    members = [("0.json", record("<image>\ncat?", image="coco/7.jpg")), ("0.png", image), ("1.json", record("hi"))]
+    write_tar("a.tar", [*members, ("2.png", image), ("2.json", record("cat?"))])
+    dataset = WebDatasetShards("a.tar", field_map and "ConversationSample", field_map, encoder=byte_encoder())
+    assert [(len(sample.images), int(sample.loss_mask.sum())) for sample in dataset] == [(1, 4), (0, 4), (1, 4)]
 
 
 def test_field_map():
@@ -179,7 +231,7 @@ def test_fuzzed_shards_give_samples_or_named_errors(format):
     ("arguments", "message"),
     [
         (dict(shards="a-{0..1}.tar"), "found no .tar file at .*a-1.tar"),
-        (dict(shards="packed.tar.gz"), "compressed with gzip"),
+        (dict(shards="packed.tar.gz"), "cannot unpack .*packed.tar.gz"),
         (dict(shards="pipe:cat a-0.tar"), "local path"),
         (dict(sample_type="VqaSample", field_map={}), "Did you mean 'VQASample'"),
         (dict(sample_type="TextSample"), "needs a field_map"),
@@ -190,7 +242,7 @@ def test_fuzzed_shards_give_samples_or_named_errors(format):
     ],
 )
 def test_wrong_settings_are_named(arguments, message):
-    Path("packed.tar.gz").write_bytes(gzip.compress(Path(write_tar("a-0.tar", simple_members())).read_bytes()))
+    Path("packed.tar.gz").write_bytes(gzip.compress(Path(write_tar("a-0.tar", simple_members())).read_bytes())[:99])
     with pytest.raises(ConfigError, match=message):
         WebDatasetShards(**{"shards": "a-0.tar", **arguments})
 
