@@ -1,8 +1,9 @@
-"""`pimm export`: write a run's weights as a plain safetensors file."""
+"""`pimm export`: write a run's model as a folder that its own library opens, or as one safetensors file."""
 
 import argparse
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ from pimm.utils.logger import printable, show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="a run's folder, for its last checkpoint, or one checkpoint")
-    parser.add_argument("output", metavar="OUT.safetensors", help="the file to write")
+    parser.add_argument("output", metavar="OUT", help="a new folder, or a file whose name ends in .safetensors")
+    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter for peft, instead of merging it")
     parser.add_argument("--ema", action="store_true", help="take the averaged weights that ModelEMA kept")
     parser.add_argument("--allow-pickle", action="store_true", help="open a foreign checkpoint that may run code")
 
 
 def run(args: argparse.Namespace) -> int:
     output = Path(args.output).expanduser()
-    if output.suffix.lower() != ".safetensors" or output.is_dir():
-        raise ConfigError(f"The output {args.output!r} must name a file that ends in .safetensors.")
+    is_file = output.suffix.lower() == ".safetensors"
+    if is_file and (output.is_dir() or args.adapter):
+        raise ConfigError(f"The output {args.output!r} must name a file that ends in .safetensors, without --adapter.")
 
     from pimm.checkpoint.weights import find_checkpoint, read_weights
 
@@ -30,13 +33,61 @@ def run(args: argparse.Namespace) -> int:
         state = read_weights(source, ema=args.ema, allow_pickle=args.allow_pickle)
     except (CheckpointError, ConfigError) as error:
         raise ConfigError(str(error).replace("set allow_pickle=True", "pass --allow-pickle")) from None
+    origin = f"{'the averaged weights of ' * args.ema}{source}"
+    if not is_file:
+        _write_folder(Path(os.path.abspath(output)), source, state, args.adapter)
+        show(printable(f"Wrote {output} ({', '.join(sorted(os.listdir(output)))}) from {origin}."))
+        return 0
     tensors = _separate_tensors(state)
     if others := [key for key in state if key not in tensors]:
         show(printable(f"Left out, since safetensors holds tensors only: {', '.join(others)}"), is_warning=True)
     _write(output, tensors, {"format": "pt", "pimm": pimm.__version__, "ema": str(args.ema).lower()})
     what = f"{len(tensors)} tensors, {output.stat().st_size / 1e6:.2f} MB"
-    show(printable(f"Wrote {output} ({what}) from {'the averaged weights of ' * args.ema}{source}."))
+    show(printable(f"Wrote {output} ({what}) from {origin}."))
     return 0
+
+
+def _write_folder(folder: Path, checkpoint: Path, state: Mapping[str, Any], adapter: bool) -> None:
+    """The model is built from its run's config, and writes itself. `folder` appears whole or not at all."""
+    from pimm.checkpoint.weights import load_weights
+    from pimm.config import load_config
+    from pimm.datasets.builder import COLLATES
+    from pimm.models.builder import MODELS
+    from pimm.utils.seeding import derive_seed, seed_all
+
+    otherwise = f"The output {folder.name!r} must name a file that ends in .safetensors"
+    config = checkpoint.absolute().parent.parent / "config.py"
+    if checkpoint.absolute().parent.name != "model" or not config.is_file():
+        raise ConfigError(f"{otherwise}: {checkpoint} is in no run's folder, whose config.py a model is built from.")
+    cfg = load_config(str(config))
+    seed_all(derive_seed(cfg.seed, "model"))
+    model = MODELS.build(cfg.model, where="model")
+    if not hasattr(model, "export"):
+        raise ConfigError(f"{otherwise}: {type(model).__name__} has no export(folder, adapter) method.")
+    if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
+        raise ConfigError(f"{folder} exists already, and nothing in it is replaced. Name a new folder.")
+    load_weights(model, state, strict=True)
+    encoders = (COLLATES.build(entry, {"type": "MultiModalTaskEncoder"}) for entry in _encoder_configs(cfg.data))
+    encoder = next((encoder for encoder in encoders if hasattr(encoder, "save_pretrained")), None)
+    partial = folder.with_name(f".{folder.name}.{os.getpid()}.tmp")
+    try:
+        partial.mkdir(parents=True)
+        model.export(partial, adapter=adapter, **({"encoder": encoder} if encoder else {}))
+        for file in partial.rglob("*.safetensors"):  # safetensors would leave them to their owner alone.
+            file.chmod(partial.stat().st_mode & 0o666)
+        partial.replace(folder)
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be written: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _encoder_configs(entry: Any) -> Iterator[Mapping[str, Any]]:
+    """The collates and encoders of the training data, which is not opened: it may be gone by now."""
+    if isinstance(entry, Mapping):
+        yield from (entry[key] for key in ("collate", "encoder") if isinstance(entry.get(key), Mapping))
+        for inner in (entry.get("train"), entry.get("dataset"), *(entry.get("datasets") or ())):
+            yield from _encoder_configs(inner)
 
 
 def _separate_tensors(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,10 @@ class FineTunedModel(nn.Module):
         self._source: dict[str, Any] = {}
 
     def export(self, folder: Path, adapter: bool = False) -> None:
-        """Write what the model's own library opens, for `pimm export`. This may change the model."""
+        """Write what the model's own library opens, for `pimm export`. This may change the model.
+
+        Where the training data has an encoder with `save_pretrained`, that is passed too, as `encoder`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define export.")
 
     def omit_frozen(self, source: str, loaded: Collection[nn.Parameter]) -> None:

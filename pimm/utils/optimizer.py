@@ -13,6 +13,7 @@ from pimm.utils.registry import Registry
 logger = logging.getLogger("pimm")
 
 OPTIMIZERS = Registry("optimizers")
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 
 # LBFGS is left out: it needs a closure that reruns the model, and a step here is one forward and one backward.
 for _name in torch.optim.__all__:
@@ -30,6 +31,11 @@ def build_optimizer(
     named = list(model.named_parameters())
     if not any(parameter.requires_grad for _, parameter in named):
         raise ConfigError("model: it has no parameter to train.")
+    if coarse := [name for name, parameter in named if parameter.requires_grad and parameter.dtype in _HALF_TYPES]:
+        logger.warning(
+            f"{len(coarse)} parameters that train, such as {coarse[0]}, are held in half precision, which rounds small "
+            "updates away. Hold them in float32, and set enable_amp=True to compute in half precision."
+        )
     groups: list[dict[str, Any]] = [{"params": []}]
     rate = cfg.get("lr", known["lr"].default if "lr" in known else None)
     for index, entry in enumerate(param_dicts or ()):

@@ -2,7 +2,7 @@
 
 from pimm.models.sequence.attention import packed_attention
 from pimm.models.sequence.flops import TransformerShape
-from pimm.models.sequence.hugging_face import HuggingFaceCausalLM
+from pimm.models.sequence.hugging_face import HuggingFaceCausalLM, HuggingFaceVisionLanguageModel
 from pimm.models.sequence.streams import StreamPadding, bucket_length, get_padding_stats, two_stream_attention
 from pimm.models.sequence.tokens import expand_media
 from pimm.models.sequence.two_stream import SmallTwoStreamModel
@@ -10,6 +10,7 @@ from pimm.models.sequence.vision_language import SmallVisionLanguageModel
 
 __all__ = [
     "HuggingFaceCausalLM",
+    "HuggingFaceVisionLanguageModel",
     "SmallTwoStreamModel",
     "SmallVisionLanguageModel",
     "StreamPadding",

@@ -13,7 +13,11 @@ _PEAKS = (("H100 PCIe", 756), ("H100 NVL", 835), ("H200 NVL", 835), ("H100", 989
 
 @dataclass(frozen=True)
 class TransformerShape:
-    """A model that has one as its `transformer_shape` gets its FLOPs logged by `SequencePackingPadding`."""
+    """A model that has one as its `transformer_shape` gets its FLOPs logged by `SequencePackingPadding`.
+
+    `vocab_size` is the width of the output head, if it has one. `trained_layers` and `trained_head` are the shares of
+    their weights that are not frozen.
+    """
 
     layers: int
     width: int
@@ -22,23 +26,38 @@ class TransformerShape:
     head_size: int
     mlp_width: int
     gated_mlp: bool = True
+    vocab_size: int = 0
+    trained_layers: float = 1.0
+    trained_head: float = 1.0
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name != "gated_mlp" and value < 1:
-                raise ConfigError(f"{name}={value} must be at least 1.")
+        for name in ("layers", "width", "heads", "kv_heads", "head_size", "mlp_width"):
+            if getattr(self, name) < 1:
+                raise ConfigError(f"{name}={getattr(self, name)} must be at least 1.")
+        for name in ("trained_layers", "trained_head"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ConfigError(f"{name}={getattr(self, name)} must be a share, from 0 to 1.")
 
     def forward_flops(self, und_lengths: Sequence[int], gen_lengths: Sequence[int] = ()) -> int:
-        """Of the layers alone, on the real tokens of these samples. By convention the causal part is not halved.
+        """Of the layers alone, on the real tokens of these samples. By convention the causal part is not halved."""
+        return sum(self._layer_flops(und_lengths, gen_lengths))
 
-        The backward pass takes twice as many.
+    def training_flops(self, und_lengths: Sequence[int], gen_lengths: Sequence[int], predicted: float) -> float:
+        """Forward and backward, with the head run on `predicted` tokens.
+
+        A product with a weight is taken again for its input's gradient, and once more if that weight trains.
         """
+        weights, attention = self._layer_flops(und_lengths, gen_lengths)
+        head = 2 * self.width * self.vocab_size * predicted
+        return weights * (2 + self.trained_layers) + 3 * attention + head * (2 + self.trained_head)
+
+    def _layer_flops(self, und_lengths: Sequence[int], gen_lengths: Sequence[int]) -> tuple[int, int]:
         samples = list(zip(und_lengths, gen_lengths or [0] * len(und_lengths), strict=True))
         projections = 2 * self.width * self.head_size * (2 * self.heads + 2 * self.kv_heads)
         mlp = (6 if self.gated_mlp else 4) * self.width * self.mlp_width
         tokens = sum(und + gen for und, gen in samples)
         pairs = sum(und * und + gen * (und + gen) for und, gen in samples)
-        return self.layers * ((projections + mlp) * tokens + 4 * self.heads * self.head_size * pairs)
+        return self.layers * (projections + mlp) * tokens, self.layers * 4 * self.heads * self.head_size * pairs
 
 
 def peak_flops(device: torch.device) -> float | None:

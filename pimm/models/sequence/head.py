@@ -62,7 +62,8 @@ class OutputHead:
 
     def run(self, model: nn.Module, **inputs: Any) -> tuple[Tensor, Any]:
         """What `logits` and `loss` take, as (rows, positions, width), and the model's other outputs."""
-        self._taken = taken = []
+        taken: list[Tensor] = []
+        self._taken = taken
         try:
             outputs = model(**inputs)
         finally:

@@ -1,13 +1,17 @@
-"""Builds a transformers model from a name, a folder or a config, and reads its shape."""
+"""Builds a transformers model from a name, a folder or a config, reads its shape, and writes it back."""
 
+import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from pimm.models.sequence.flops import TransformerShape
 from pimm.utils.errors import ConfigError, import_extra
+
+logger = logging.getLogger("pimm")
 
 
 def load_model(auto_class: str, pretrained: Any, config: Any, **options: Any) -> tuple[Any, list[nn.Parameter]]:
@@ -39,6 +43,34 @@ def load_model(auto_class: str, pretrained: Any, config: Any, **options: Any) ->
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
     """A copy in plain dicts, since transformers changes and keeps what it is given."""
     return {key: _plain(value) if isinstance(value, Mapping) else value for key, value in config.items()}
+
+
+def merged(adapted: Any) -> Any:
+    """The transformers model inside a `PeftModel`, with the adapters added to its weights."""
+    ends = adapted.get_input_embeddings(), adapted.get_output_embeddings()
+    if any(hasattr(end, "base_layer") for end in ends):  # Were the two tied, one's adapter would change the other.
+        head = getattr(ends[1], "base_layer", ends[1])
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    model = adapted.merge_and_unload()
+    if getattr(model.get_output_embeddings(), "weight", None) is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def save_model(model: Any, folder: Path, encoder: Any) -> None:
+    """The model with its tokenizer or processor. Generation is made to stop at the token that ended the answers."""
+    if encoder is not None:
+        encoder.save_pretrained(folder)
+        known, stop = model.generation_config.eos_token_id, encoder.stop_token_id()
+        known = [known] if isinstance(known, int) else list(known or ())
+        if stop is not None and stop not in known:
+            model.generation_config.eos_token_id = [*known, stop]
+    else:
+        try:
+            import_extra("transformers", "hf").AutoProcessor.from_pretrained(model.name_or_path).save_pretrained(folder)
+        except (OSError, ValueError):
+            logger.warning("No tokenizer is exported: the config has no encoder, and the model brings none.")
+    model.save_pretrained(folder)
 
 
 def transformer_shape(model: Any) -> TransformerShape | None:

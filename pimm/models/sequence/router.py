@@ -18,7 +18,7 @@ class RouterLoss(NamedTuple):
     experts_per_token: int
 
     def per_sample(self, logits: Sequence[Tensor], samples: Tensor, count: int) -> Tensor:
-        """(count,), from each layer's (positions, experts). `samples` numbers the positions, with `count` for padding."""
+        """(count,), from each layer's (positions, experts). Positions whose `samples` is `count` are padding."""
         experts = logits[0].shape[-1]
         chosen, chances = (logits[0].new_zeros(len(samples), experts, dtype=torch.float32) for _ in range(2))
         for layer in logits:

@@ -32,8 +32,9 @@ def expand_media(
     batch: Mapping[str, Any], num_image_embeddings_per_tile: int, media_token_index: int = IMAGE_TOKEN_ID
 ) -> ExpandedBatch:
     """Make room for the images in a padded or packed batch. They fill `is_image` in the order of `media`."""
-    if missing := [key for key in ("tokens", "labels", "loss_mask") if key not in batch]:
-        raise ConfigError(f"The batch has no {missing[0]}. Set data.packing, or data.collate='TokenCollator'.")
+    check_batch(batch)
+    if batch.get("image_inputs"):
+        raise ConfigError("This model takes tiles. Give the encoder tokenizer and image_processor, not processor.")
     tokens, params = batch["tokens"], batch.get("packed_seq_params")
     is_image = tokens == media_token_index
     widths = torch.ones_like(tokens)
@@ -67,6 +68,11 @@ def expand_media(
     )
 
 
+def check_batch(batch: Mapping[str, Any]) -> None:
+    if missing := [key for key in ("tokens", "labels", "loss_mask") if key not in batch]:
+        raise ConfigError(f"The batch has no {missing[0]}. Set data.packing, or data.collate='TokenCollator'.")
+
+
 def _check_room(batch: Mapping[str, Any], tiles: int, per_tile: int) -> None:
     """The encoder planned lengths for its own number of embeddings a tile, which must be the model's."""
     planned = getattr(batch.get("layout"), "image_positions", None)
@@ -98,7 +104,13 @@ def language_model_outputs(logits: Tensor, batch: ExpandedBatch, training: bool)
         return outputs
     is_supervised = batch.loss_mask > 0
     is_wrong = (logits.argmax(dim=-1) != labels) & is_supervised
-    blank = labels.new_zeros(labels.numel())  # No batch has more samples than positions.
-    asked, missed = (blank.index_add(0, batch.samples.flatten(), x.flatten().long()) for x in (is_supervised, is_wrong))
+    # No batch has more samples than positions.
+    return outputs | {"logits": logits} | count_answers(batch.samples, is_supervised, is_wrong, labels.numel())
+
+
+def count_answers(samples: Tensor, is_supervised: Tensor, is_wrong: Tensor, size: int) -> dict[str, Tensor]:
+    """The `answers` and `correct_answers` among at most `size` samples, from each position's sample and outcome."""
+    blank = samples.new_zeros(size)
+    asked, missed = (blank.index_add(0, samples.flatten(), x.flatten().long()) for x in (is_supervised, is_wrong))
     answers = asked.count_nonzero()
-    return outputs | {"logits": logits, "answers": answers, "correct_answers": answers - missed.count_nonzero()}
+    return {"answers": answers, "correct_answers": answers - missed.count_nonzero()}
