@@ -42,10 +42,10 @@ class ClassReport:
 
     def figures(self) -> dict[str, float]:
         """`mIoU`, `mAcc` and `allAcc`, or nothing if no label was met."""
-        return summarize(self.counts) if self.counts is not None and self.counts[2].any() else {}
+        return summarize(self.counts, self._ignore_index) if self.counts is not None and self.counts[2].any() else {}
 
     def rows(self) -> list[tuple[int, str, float, float, int]]:
-        """Each class's number, name, IoU, accuracy and count of labels."""
+        """Each class's number, name, IoU, accuracy and count of labels. An ignored class has no row."""
         if self.counts is None:
             return []
         numbers = range(self.counts.shape[1])
@@ -53,7 +53,8 @@ class ClassReport:
         if len(names) != len(numbers):
             raise ConfigError(f"data.names has {len(names)} entries, but the model has {len(numbers)} classes.")
         iou, accuracy = (values.tolist() for values in per_class(self.counts))
-        return list(zip(numbers, map(str, names), iou, accuracy, self.counts[2].tolist(), strict=True))
+        rows = zip(numbers, map(str, names), iou, accuracy, self.counts[2].tolist(), strict=True)
+        return [row for row in rows if row[0] != self._ignore_index]
 
     def lines(self) -> list[str]:
         rows = self.rows()

@@ -27,8 +27,8 @@ def per_class(counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return hits / union.clamp(min=1), hits / targets.clamp(min=1)
 
 
-def summarize(counts: torch.Tensor) -> dict[str, float]:
-    """`mIoU`, `mAcc` and `allAcc`."""
-    iou, accuracy = per_class(counts)
+def summarize(counts: torch.Tensor, ignore_index: int = -1) -> dict[str, float]:
+    """`mIoU`, `mAcc` and `allAcc`. A class whose number is `ignore_index` has no labels, and no part in the means."""
+    iou, accuracy = per_class(counts[:, torch.arange(counts.shape[1]) != ignore_index])
     overall = int(counts[0].sum()) / max(int(counts[2].sum()), 1)
     return {"mIoU": float(iou.mean()), "mAcc": float(accuracy.mean()), "allAcc": overall}

@@ -34,7 +34,10 @@ class PlyFile(CloudFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._library = import_extra("plyfile", "points")
-        self._data = self._library.PlyData.read(str(path))
+        try:
+            self._data = self._library.PlyData.read(str(path))
+        except UnicodeDecodeError as error:
+            raise ValueError("its text is not all ASCII, as PLY requires. Look at its header's comments") from error
         self._vertices = self._data["vertex"]
         self.names = self._vertices.data.dtype.names
 

@@ -105,5 +105,6 @@ hooks = [
     dict(type="IterationTimer"),
     dict(type="InformationWriter"),
     dict(type="SemSegEvaluator", every_n_steps=50),
+    dict(type="DrawClouds", every_n_steps=50),
     dict(type="CheckpointSaver"),
 ]
