@@ -31,15 +31,21 @@ class ScanNetDataset(DefaultDataset):
     """ScanNet's 20 classes.
 
     For its data-efficient benchmark, `lr_file` lists the scenes to train on, and `la_file` maps each scene to the rows
-    that keep their labels.
+    that keep their labels. `if_color=False` makes all colours 0.
     """
 
     VALID_ASSETS: Sequence[str] = ("coord", "color", "normal", "segment20", "instance")
     class2id = np.array(VALID_CLASS_IDS_20)
 
     def __init__(
-        self, lr_file: str | None = None, la_file: str | None = None, allow_pickle: bool = False, **kwargs: Any
+        self,
+        lr_file: str | None = None,
+        la_file: str | None = None,
+        allow_pickle: bool = False,
+        if_color: bool = True,
+        **kwargs: Any,
     ) -> None:
+        self.if_color = if_color
         self.lr = None if lr_file is None else read_lines(lr_file)
         self.la = None if la_file is None else read_torch_file(Path(la_file).expanduser(), allow_pickle)
         super().__init__(**kwargs)
@@ -55,6 +61,8 @@ class ScanNetDataset(DefaultDataset):
     def read_cloud(self, entry: str) -> Sample:
         arrays = read_arrays(entry, self.VALID_ASSETS)
         cloud = checked_arrays(entry, {"segment" if key.startswith("segment") else key: arrays[key] for key in arrays})
+        if not self.if_color:
+            cloud["color"] = np.zeros(cloud["coord"].shape, dtype=np.float32)
         if self.la is not None and "segment" in cloud:
             if os.path.basename(entry) not in self.la:
                 raise ValueError(f"Sample {entry} is not in la_file.")

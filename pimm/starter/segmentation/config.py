@@ -31,6 +31,8 @@ test_split = "test" if Path(folder, "test").expanduser().is_dir() else "val" if 
 # The classes, the features and the size of a voxel follow the files. Any of them may be set by hand instead.
 found = survey(folder, [train_split, "val"] if evaluate else [train_split], fields)
 codes = [code for code in found.codes if code not in ignored_codes]
+if len(codes) < 2:
+    raise ValueError(f"The scans have the labels {found.codes}, and training needs two classes. See `fields`.")
 names = [f"label {code}" for code in codes]
 features = found.features
 grid_size = float(f"{2.5 * found.spacing:.2g}")

@@ -36,6 +36,7 @@ def test_scannet_reads_its_own_labels_and_submits_their_ids():
     write("train/scene0", segment20=[0, 19, -1, 12], segment200=[199, 3, 3, 3], segment=[7] * 4)
     for kind, labels in (("ScanNetDataset", [0, 19, -1, 12]), ("ScanNet200Dataset", [199, 3, 3, 3])):
         assert dataset(kind)[0]["segment"].tolist() == labels
+    assert dataset("ScanNetDataset", if_color=False)[0]["color"].tolist() == [[0, 0, 0]] * 4
     dataset("ScanNetDataset").write_submission(Path("submit"), "scene0", np.array([0, 12, 19]))
     assert Path("submit/scene0.txt").read_text() == "1\n14\n39\n"
     from pimm.datasets.preprocessing.scannet.meta_data.scannet200_constants import CLASS_LABELS_200
