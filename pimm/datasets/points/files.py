@@ -26,7 +26,8 @@ logger = logging.getLogger("pimm")
 
 def list_files(data_root: str, split: str) -> list[Path]:
     """The cloud files in the folder `<data_root>/<split>`, or that one file."""
-    path = split_path(data_root, split)
+    root = Path(data_root).expanduser()
+    path = root if split == "." and root.is_file() else split_path(data_root, split)
     if path.is_file():
         return [path]
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in FORMATS and file.name[0] != ".")

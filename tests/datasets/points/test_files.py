@@ -130,4 +130,4 @@ def test_tiles_come_from_the_cache_until_the_file_changes(monkeypatch):
 def test_a_survey_finds_codes_features_and_spacing():
     x, y = np.mgrid[:20, :15].reshape(2, -1) / 4
     write_scan(ROOT / "a.las", scan() | dict(x=x + ORIGIN[0], y=y + ORIGIN[1], z=0 * x, intensity=np.zeros(300, "u2")))
-    assert survey(str(ROOT), ["."]) == ([2, 6], dict(coord=3, color=3), 0.25)
+    assert survey(str(ROOT), ["."]) == survey(str(ROOT / "a.las"), ["."]) == ([2, 6], dict(coord=3, color=3), 0.25)
