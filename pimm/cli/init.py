@@ -24,13 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder, starter = args.folder.expanduser(), STARTERS / args.task
-    names = sorted(file.name for file in starter.iterdir() if file.is_file())
+    names = sorted(file.name for file in starter.iterdir() if file.name != "__pycache__")
     if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"{folder} already has {', '.join(taken)}. Name another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in names:
-            shutil.copyfile(starter / name, folder / name)
+            copy = shutil.copytree if (starter / name).is_dir() else shutil.copyfile
+            copy(starter / name, folder / name)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error}") from None
     place = f"./{folder}" if str(folder).startswith("-") else str(folder)

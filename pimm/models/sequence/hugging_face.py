@@ -38,6 +38,7 @@ class HuggingFaceCausalLM(FineTunedModel):
     """
 
     auto_class = "AutoModelForCausalLM"
+    generates = True
 
     def __init__(
         self,
@@ -188,6 +189,8 @@ class HuggingFaceVisionLanguageModel(HuggingFaceCausalLM):
         super().__init__(pretrained, config, packed, **options)
         text = {*self._transformer.get_decoder().modules(), *self._transformer.get_output_embeddings().modules()}
         self._vision_modules = [module for module in self.model.modules() if module not in text]
+        # FSDP2 reduces the first layer's gradients later if its input needs none, as on a rank that has no image.
+        self._transformer.get_input_embeddings().register_forward_hook(_require_gradient)
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         outputs = super().forward(batch)
@@ -195,7 +198,8 @@ class HuggingFaceVisionLanguageModel(HuggingFaceCausalLM):
             # A batch without images, and a layer past the one whose features are used, give a gradient of 0 instead of
             # none. So all ranks exchange the same gradients, and the optimizer treats every split of a batch alike.
             own = (parameter for module in self._vision_modules for parameter in module.parameters(recurse=False))
-            if nothing := [parameter.flatten()[:0].float() for parameter in own if parameter.requires_grad]:
+            whole = (parameter for parameter in own if not hasattr(parameter, "to_local"))  # Not sharded apart.
+            if nothing := [parameter.flatten()[:0].float() for parameter in whole if parameter.requires_grad]:
                 outputs["loss"] = outputs["loss"] + torch.cat(nothing).sum()
         return outputs
 
@@ -230,6 +234,10 @@ class _EvaluationOutputs(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
+
+
+def _require_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.requires_grad_().clone() if torch.is_grad_enabled() and not output.requires_grad else output
 
 
 def _try_to_isolate(model: Any, required: bool) -> bool:

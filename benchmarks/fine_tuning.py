@@ -1,0 +1,162 @@
+"""Fine-tuning real models beside TRL's `SFTTrainer`: real tokens a second, and peak memory.
+
+Both sides get the same chats, of log-normal length, with the loss on the answers. Both train in float32 with fused
+AdamW, clipping at 1, and no activation checkpointing. Each run is a process, whose first step is not timed.
+"""
+
+import argparse
+import importlib.util
+import json
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import quiet_folder, report
+
+CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+LORA = dict(
+    r=8, lora_alpha=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+)
+JOBS = {"full": (CHAT, None), "lora": (CHAT, LORA), "vision": (VISION, LORA)}
+OPTIMIZER = dict(lr=1e-5, weight_decay=0.0)
+IMAGE_SIZE = dict(longest_edge=512)
+WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as", "with", "they", "at"]
+
+
+def write_chats(folder, job, count=400):
+    """Questions have a median of 40 words and answers one of 60. In `vision`, every other chat has an image."""
+    from PIL import Image
+
+    draws, records = np.random.default_rng(0), []
+    for number in range(count):
+        question, answer = (
+            " ".join(draws.choice(WORDS, min(int(draws.lognormal(np.log(median), 0.8)) + 1, 400)))
+            for median in (40, 60)
+        )
+        record = dict(prompt=[dict(role="user", content=question)], completion=[dict(role="assistant", content=answer)])
+        if job == "vision":
+            record["images"] = [f"{folder}/{number}.jpg"] * (number % 2)
+            for path in record["images"]:
+                Image.fromarray(draws.integers(0, 256, (240, 320, 3), dtype=np.uint8)).save(path)
+        records.append(record)
+    Path(folder, "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return records
+
+
+def run_pimm(folder, job, capacity, steps, marks):
+    from pimm import HookBase
+    from pimm.config import make_config
+    from pimm.engines.train import build_trainer
+
+    class Clock(HookBase):
+        def after_step(self):
+            marks.append((time.perf_counter(), sum(self.trainer.comm_info["input_dict"]["layout"].lengths)))
+
+    name, lora = JOBS[job]
+    model, encoder = dict(type="HuggingFaceCausalLM", pretrained=name, lora=lora), dict(tokenizer=name)
+    if job == "vision":
+        model |= dict(type="HuggingFaceVisionLanguageModel", freeze=["vision_model"])
+        encoder = dict(processor=dict(type="AutoProcessor", name=name, size=IMAGE_SIZE))
+    chats = dict(type="JsonConversations", path=f"{folder}/chats.jsonl", encoder=encoder)
+    settings = dict(save_path=f"{folder}/run", seed=0, max_iter=steps, batch_size=1, num_worker=0, clip_grad=1.0)
+    parts = dict(
+        model=model,
+        optimizer=dict(type="AdamW", fused=True, **OPTIMIZER),
+        data=dict(train=chats, packing=dict(capacity=capacity, cache=False)),
+        hooks=[dict(type="IterationTimer"), dict(type="InformationWriter"), dict(type=Clock)],
+    )
+    build_trainer(make_config(settings | parts)).train()
+
+
+def run_trl(folder, job, capacity, steps, marks, records, packing):
+    import datasets
+    import peft
+    import torch
+    import transformers
+    import trl
+
+    name, lora = JOBS[job]
+    is_vision, tokens = job == "vision", []
+    dataset = datasets.Dataset.from_list(records)
+    processor = transformers.AutoProcessor.from_pretrained(name, **(dict(size=IMAGE_SIZE) if is_vision else {}))
+    if is_vision:
+        dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
+
+    class Trainer(trl.SFTTrainer):
+        def training_step(self, model, inputs, *args, **kwargs):
+            mask = inputs.get("attention_mask")
+            tokens.append(inputs["input_ids"].numel() if mask is None else int(mask.sum()))
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            marks.append((time.perf_counter(), tokens[-1]))
+
+    arguments = trl.SFTConfig(
+        f"{folder}/run",
+        max_steps=steps,
+        packing=packing,
+        max_length=None if is_vision else capacity,
+        per_device_train_batch_size=1 if packing else capacity // 180,  # About as many real tokens as a pack holds.
+        learning_rate=OPTIMIZER["lr"],
+        weight_decay=OPTIMIZER["weight_decay"],
+        optim="adamw_torch_fused",
+        lr_scheduler_type="constant",
+        max_grad_norm=1.0,
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+        use_cpu=not torch.cuda.is_available(),
+    )
+    auto = transformers.AutoModelForImageTextToText if is_vision else transformers.AutoModelForCausalLM
+    adapter = lora and peft.LoraConfig(**lora, exclude_modules=".*vision_model.*" if is_vision else None)
+    model = auto.from_pretrained(name, dtype=torch.float32)
+    Trainer(
+        model, arguments, train_dataset=dataset, processing_class=processor, peft_config=adapter, callbacks=[Clock()]
+    ).train()
+
+
+def measure(rival, job, capacity, steps):
+    """Seconds for a thousand real tokens, and the process's peak memory in GB."""
+    marks = []
+    with quiet_folder() as folder:
+        records = write_chats(folder, job)
+        if rival == "pimm":
+            run_pimm(folder, job, capacity, steps + 1, marks)
+        else:
+            run_trl(folder, job, capacity, steps + 1, marks, records, packing=rival == "TRL, packing")
+    seconds, tokens = marks[-1][0] - marks[0][0], sum(count for _, count in marks[1:])
+    return 1000 * seconds / tokens, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--capacity", type=int, default=1024, help="tokens in a pack; the default is TRL's")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args(argv)
+    if importlib.util.find_spec("trl") is None:
+        return print("Fine-tuning is skipped: trl is not installed.")
+    for job in args.jobs:
+        rivals = ["TRL, packing", "TRL, padding", "pimm"][job == "vision" :]  # TRL does not pack images.
+        results = {rival: [] for rival in rivals}
+        for turn in range(args.rounds):
+            for rival in rivals[:: -1 if turn % 2 else 1]:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    results[rival].append(pool.submit(measure, rival, job, args.capacity, args.steps).result())
+        seconds = {rival: [run[0] for run in runs] for rival, runs in results.items()}
+        report(f"Fine-tuning, {job}: 1,000 real tokens, in packs of {args.capacity}", seconds, "2x", speed=True)
+        print(
+            "  Peak memory: "
+            + "; ".join(f"{name} {max(run[1] for run in runs):.2f} GB" for name, runs in results.items())
+        )
+
+
+if __name__ == "__main__":
+    main()
