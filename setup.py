@@ -7,5 +7,5 @@ configs = [f"pimm.configs.{name}" for name in find_namespace_packages("configs",
 setup(
     packages=[*code, "pimm.configs", *configs],
     package_dir={"pimm": "pimm", "pimm.configs": "configs"},
-    package_data={"": ["*.jsonl", "*.html", "*.css", "*.js", "*.txt", "py.typed"]},
+    package_data={"": ["*.jsonl", "*.png", "*.html", "*.css", "*.js", "*.txt", "py.typed"]},
 )

@@ -13,7 +13,7 @@ from sklearn.svm import SVC
 
 from pimm.checkpoint.weights import read_weights
 from pimm.config import load_config
-from pimm.datasets.digit_images import DigitsImages
+from pimm.datasets.examples.digit_images import DigitsImages
 from pimm.engines.train import build_trainer
 from pimm.models import build_model
 from pimm.models.diffusion import heun_sample

@@ -8,8 +8,10 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 
 from benchmarks.harness import compare, report
+from pimm.config import make_config
 from pimm.engines.hooks.ema import ModelEMA
 from pimm.models.diffusion.unet import SmallDiffusionUNet
+from pimm.parallel import Parallel
 
 DECAY = 0.999
 
@@ -28,7 +30,8 @@ def torch_updates(model, count):
 
 def pimm_updates(model, count):
     hook = ModelEMA(decay=DECAY)
-    hook.trainer = trainer = SimpleNamespace(module=model, global_step=0, step_skipped=False, is_sharded=False)
+    parallel = Parallel(make_config(dict(device="cpu")))
+    hook.trainer = trainer = SimpleNamespace(module=model, global_step=0, step_skipped=False, parallel=parallel)
     hook.before_epoch()
 
     def run():

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import compare, report
-from pimm.datasets.order import ShuffledOrder
+from pimm.datasets.loading.order import ShuffledOrder
 from pimm.datasets.packing import pack_lengths
 from pimm.datasets.packing.epochs import PackedOrder
 from pimm.datasets.packing.heuristics import best_fit

@@ -27,7 +27,23 @@ MOVED: dict[str, tuple[str, ...]] = {
     "pimm.models.utils.structure": ("pimm.models.points.point",),
     # Language, image+text and diffusion.
     # Loading.
+    "pimm.datasets.batches": ("pimm.datasets.loading.batches",),
+    "pimm.datasets.custom": ("pimm.datasets.loading.custom",),
+    "pimm.datasets.digit_images": ("pimm.datasets.examples.digit_images",),
+    "pimm.datasets.digits": ("pimm.datasets.examples.digits",),
+    "pimm.datasets.evaluation": ("pimm.datasets.loading.evaluation",),
+    "pimm.datasets.feed": ("pimm.datasets.protocol", "pimm.datasets.loading.feed"),
+    "pimm.datasets.loader": ("pimm.datasets.loading.fetch", "pimm.datasets.loading.indexed"),
+    "pimm.datasets.nested": ("pimm.utils.nested",),
+    "pimm.datasets.order": ("pimm.datasets.loading.order",),
+    "pimm.datasets.samples": ("pimm.datasets.loading.samples",),
+    "pimm.datasets.stream": ("pimm.datasets.loading.stream",),
+    "pimm.datasets.workers": ("pimm.datasets.loading.workers",),
     # The engine.
+    "pimm.engines.folder": ("pimm.engines.run_dir",),
+    "pimm.engines.inference": ("pimm.models.diffusion.scoring", "pimm.parallel.fsdp", "pimm.utils.nested"),
+    "pimm.engines.parallel": ("pimm.parallel.fsdp", "pimm.parallel.parallel"),
+    "pimm.engines.saving": ("pimm.engines.sync", "pimm.engines.checkpoints"),
 }
 
 

@@ -92,7 +92,7 @@ class Meet(HookBase):
     """Makes several ranks notice a signal at once, so that they can be stopped at every step."""
 
     def after_step(self):
-        self.trainer.meetings.meet_soon()
+        self.trainer.sync.sync_next_step()
 
 
 def hooks(*extra, **saver):

@@ -30,6 +30,9 @@ def test_the_demo_runs_by_name_from_an_installed_copy(tmp_path):
     ]
     subprocess.run([*pip, f"git+{source.as_uri()}"], check=True, capture_output=True)
     shutil.rmtree(source)
+    assert {path.name for path in (ROOT / "pimm").rglob("*.*") if path.suffix != ".pyc"} <= {
+        path.name for path in site.rglob("*.*")
+    }
     assert {path.relative_to(ROOT) for path in (ROOT / "configs").rglob("*.*") if path.suffix != ".pyc"} == {
         path.relative_to(site / "pimm") for path in (site / "pimm/configs").rglob("*.*")
     }

@@ -6,7 +6,7 @@ from pimm._moved import MOVED
 
 
 def test_a_former_path_gives_the_very_objects_of_the_new_one():
-    for old, homes in MOVED.items():
+    for old, homes in ((old, homes) for old, homes in MOVED.items() if homes):
         former, home = import_module(old), import_module(homes[-1])
         assert former.__spec__.origin is None, f"{old} still exists"
         assert all(getattr(former, name) is value for name, value in vars(home).items() if not name.startswith("__"))

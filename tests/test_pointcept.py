@@ -183,7 +183,10 @@ class Probe(HookBase):
     def before_step(self):
         self.clouds = len(self.trainer.comm_info["input_dict"]["offset"])
         self.anomaly = torch.is_anomaly_enabled()
-        self.trainer.module.seg_head.register_forward_hook(lambda _, __, output: setattr(self, "dtype", output.dtype))
+        self.trainer.module.seg_head.register_forward_hook(self.note)
+
+    def note(self, module, inputs, output):
+        setattr(self, "dtype" if module.training else "eval_dtype", output.dtype)
 
     def after_step(self):
         self.norm = torch.cat([p.grad.flatten() for p in self.trainer.model.parameters()]).norm()
@@ -210,6 +213,8 @@ EFFECTS = {
     "clip_grad=0.001": lambda trainer, probe: probe.norm == pytest.approx(0.001, rel=1e-3),
     "enable_amp=True": lambda trainer, probe: probe.dtype == torch.float16 and trainer.scaler.is_enabled(),
     "enable_amp=True amp_dtype=bfloat16": lambda trainer, probe: probe.dtype == torch.bfloat16,
+    "enable_amp=True eval_amp=None": lambda trainer, probe: probe.eval_dtype == torch.float32,
+    "eval_amp=True": lambda trainer, probe: (probe.dtype, probe.eval_dtype) == (torch.float32, torch.float16),
     "detect_anomaly=True": lambda trainer, probe: probe.anomaly,
     "deterministic=True": lambda trainer, probe: torch.are_deterministic_algorithms_enabled(),
     "matmul_precision=high": lambda trainer, probe: torch.get_float32_matmul_precision() == "high",

@@ -11,19 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from pimm.parallel.tensors import is_sharded_tensor
 from pimm.utils.errors import CheckpointError, ConfigError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "__pimm__"
 _ATOMS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)}
 
 TensorMap = Callable[[torch.Tensor, str], Any]
-
-
-def is_sharded_tensor(value: Any) -> bool:
-    """Whether `value` is a DTensor, without importing the module that defines it."""
-    return isinstance(value, torch.Tensor) and hasattr(value, "to_local")
 
 
 def encode(value: Any, path: str, take: TensorMap) -> Any:

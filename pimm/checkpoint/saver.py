@@ -11,9 +11,10 @@ import torch.distributed as dist
 from pimm.checkpoint.files import write_file
 from pimm.checkpoint.sharded import write_folder
 from pimm.checkpoint.snapshot import Snapshotter
-from pimm.checkpoint.store import CheckpointStore, remove
+from pimm.checkpoint.store import CheckpointStore
 from pimm.utils import comm
 from pimm.utils.errors import CheckpointError
+from pimm.utils.fs import remove
 from pimm.utils.watchdog import OperationWatchdog
 
 

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from pimm.checkpoint.files import checksum, read_file, sync_folder, verify_file, write_file
-from pimm.checkpoint.format import MARKER, is_sharded_tensor
+from pimm.checkpoint.format import MARKER
 from pimm.utils.errors import CheckpointError
+from pimm.utils.torch_compat import load_shards_alone
 
 STATE_FILE = "state.pth"
 _METADATA_GLOBALS = {
@@ -104,22 +105,7 @@ def read_shards(folder: Path, content: Any, mesh: Any = None) -> dict[str, Any]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*single process")
-            dcp.load(shards, storage_reader=Reader(folder), no_dist=True)
+            load_shards_alone(shards, Reader(folder))
     except dcp.CheckpointException as error:
         raise CheckpointError(f"{folder} cannot be read: {next(iter(error.failures.values()))[0]}") from None
     return shards
-
-
-def shard_like(saved: Any, live: Any) -> Any:
-    """`saved`, with each whole tensor cut as its counterpart in `live` is. No rank talks to another."""
-    if is_sharded_tensor(live) and isinstance(saved, torch.Tensor) and not is_sharded_tensor(saved):
-        from torch.distributed.tensor import distribute_tensor
-
-        if saved.shape == live.shape:
-            return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)
-    elif isinstance(saved, dict) and isinstance(live, dict):
-        for key in saved.keys() & live.keys():
-            saved[key] = shard_like(saved[key], live[key])
-    elif isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):
-        return [shard_like(*pair) for pair in zip(saved, live, strict=True)]
-    return saved

@@ -4,7 +4,14 @@ from typing import Any
 
 import torch
 
-from pimm.checkpoint.format import MARKER, encode, is_sharded_tensor
+from pimm.checkpoint.format import MARKER, encode
+from pimm.parallel.tensors import is_sharded_tensor
+from pimm.utils.torch_compat import with_local
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """A layout such as channels_last is kept, since it chooses kernels."""
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Snapshotter:
@@ -29,9 +36,9 @@ class Snapshotter:
             # Tied weights are copied, and stored, once.
             identity = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
             if identity not in seen:
-                buffer = spare.pop(path, None)
-                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+                buffer, like = spare.pop(path, None), torch.empty_like(tensor, device="meta")
+                if buffer is None or _form(buffer) != _form(like):
+                    buffer = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, pin_memory=tensor.is_cuda)
                 self._buffers[path] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
                 seen[identity] = (buffer, tensor)  # Holding the tensor keeps its address from being used again.
                 devices.add(tensor.device)
@@ -40,9 +47,7 @@ class Snapshotter:
         def take(tensor: Any, path: str) -> Any:
             if not is_sharded_tensor(tensor):
                 return None if shards_only else copy(tensor.detach(), path)
-            from torch.distributed.tensor import DTensor
-
-            shards[path] = DTensor(copy(tensor.detach().to_local(), path), tensor._spec, requires_grad=False)
+            shards[path] = with_local(tensor, copy(tensor.detach().to_local(), path))
             return {MARKER: "shard", "key": path, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
         content = {key: encode(value, key, take) for key, value in state.items()}

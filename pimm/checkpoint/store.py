@@ -1,25 +1,28 @@
 """The `model/` folder of a run. Whatever bears a checkpoint's name in it is whole."""
 
 import logging
+import math
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pimm.checkpoint.files import read_file, seal_of, sync_folder, verify_file
 from pimm.checkpoint.format import decode
 from pimm.checkpoint.sharded import STATE_FILE, read_shards, verify_folder
 from pimm.utils import comm
-from pimm.utils.errors import CheckpointError
+from pimm.utils.errors import CheckpointError, ConfigError
+from pimm.utils.fs import free_name, remove
 
 logger = logging.getLogger("pimm")
 
 LAST = "model_last"
 BEST = "model_best"
 _STEP = re.compile(r"step_(\d+)(\.pth)?")
-_OURS = re.compile(r"(step_\d+|epoch_\d+|model_last|model_best)(\.pth)?|superseded|\..*\.tmp")
+_OURS = re.compile(r"(step_\d+|epoch_\d+|model_last|model_best)(\.pth)?")
+_SCRATCH = (".saving.tmp", ".link.tmp", ".old.tmp")
 
 
 def state_file(path: Path) -> Path:
@@ -45,11 +48,32 @@ def complete(path: Path, content: Any, mesh: Any = None) -> Any:
     return decode(content, read_shards(path, content, mesh) if path.is_dir() else None)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def is_sealed(path: Path) -> bool:
+    """Whether pimm wrote it."""
+    return seal_of(state_file(path)) is not None
+
+
+class _Found(NamedTuple):
+    """A checkpoint that a resume could start from. One that cannot be read stands at its name's step, or else last."""
+
+    position: tuple[float, int, bool]  # The step, the rounds done, and whether the round is closed.
+    path: Path
+    run_id: str | None = None
+    names: Sequence[str] = ()
+    is_readable: bool = True
+
+
+def _look_at(path: Path) -> _Found | None:
+    """None for weights alone."""
+    try:
+        content = read_file(state_file(path), mmap=True)
+    except (CheckpointError, ConfigError):
+        step = _STEP.fullmatch(path.name)
+        return _Found((int(step[1]) if step else math.inf, 0, False), path, is_readable=False)
+    if not isinstance(content, dict) or "optimizer" not in content:
+        return None
+    position = (content.get("global_step", 0), int(content.get("epoch", 0)), content.get("round_is_closed", True))
+    return _Found(position, path, content.get("run", {}).get("run_id"), content.get("names", ()))
 
 
 def _link_or_copy(source: Any, target: Any) -> None:
@@ -66,6 +90,7 @@ class CheckpointStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.superseded = folder / "superseded"
 
     def steps(self) -> list[tuple[int, Path]]:
         """The `step_<N>` checkpoints, newest first."""
@@ -76,23 +101,31 @@ class CheckpointStore:
         """The file or the sharded folder of that name."""
         return next((path for path in (self.folder / f"{name}.pth", self.folder / name) if path.exists()), None)
 
-    def candidates(self) -> list[Path]:
-        """What a resume may start from, best first. `model_last` counts where it is no mere alias of a step."""
-        steps, last = self.steps(), self.named(LAST)
-        paths = [path for _, path in steps]
-        if last is None or any(_same(state_file(last), state_file(path)) for path in paths):
-            return paths
-        try:
-            verify_file(state_file(last))
-            step = read_file(state_file(last)).get("global_step", 0)
-        except CheckpointError:
-            return [last, *paths]
-        return [*(path for at, path in steps if at >= step), last, *(path for at, path in steps if at < step)]
+    def _search(self) -> list[_Found]:
+        """Newest first: what bears one of our names, and whatever else pimm wrote that lies here or beside here."""
+        places = [self.folder, self.folder.parent] if self.folder.name == "model" else [self.folder]
+        others = [path for place in places for path in place.glob("*") if path.name not in _SCRATCH and is_sealed(path)]
+        paths = dict.fromkeys([*(path for _, path in self.steps()), *self.entries(), *sorted(others)])
+        return sorted(filter(None, map(_look_at, paths)), key=lambda found: found.position, reverse=True)
 
-    def newest_intact(self) -> Path | None:
-        """None where nothing was ever saved. All ranks call this together."""
+    def candidates(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> list[Path]:
+        """What a resume may start from, newest first, whatever its name.
+
+        Under a name of the user's, a checkpoint does not count if it is of another run than that of the folder's
+        `record`, or is the run's `initial` weights.
+        """
+        initial = initial and Path(initial).expanduser().resolve()
+
+        def counts(found: _Found) -> bool:
+            is_foreign = found.is_readable and record and found.run_id != record.get("run_id")
+            return bool(_OURS.fullmatch(found.path.name)) or not (is_foreign or found.path.resolve() == initial)
+
+        return [found.path for found in self._search() if counts(found)]
+
+    def newest_intact(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> Path | None:
+        """The first of the `candidates` that is not damaged. None if there are none. All ranks call this together."""
         problems = []
-        for path in comm.on_main(self.candidates):
+        for path in comm.on_main(self.candidates, record, initial):
             try:
                 verify_together(path)
             except CheckpointError as error:
@@ -111,19 +144,18 @@ class CheckpointStore:
         return self.folder / ".saving.tmp"
 
     def publish(self, step: int | None, names: Iterable[str], keep_last: int) -> None:
-        """Name the finished scratch checkpoint. Without a `step` it cannot be resumed from, and gets `names` alone.
-
-        `names` come first: after a kill in between, the resumed run repeats this step and writes them again.
-        """
-        for name in (*names, *(() if step is None else (f"step_{step}", LAST))):
+        """Name the finished scratch checkpoint. Without a `step` it cannot be resumed from, and gets `names` alone."""
+        for name in (*(() if step is None else (f"step_{step}", LAST)), *names):
             self._alias(self.scratch(), name)
         remove(self.scratch())
         sync_folder(self.folder)
-        for _, path in self.steps()[keep_last:]:
+        for path in [path for _, path in self.steps() if is_sealed(path)][keep_last:]:
             self._discard(path)
 
     def _alias(self, source: Path, name: str) -> None:
         link, file, folder = self.folder / ".link.tmp", self.folder / f"{name}.pth", self.folder / name
+        for foreign in [path for path in (file, folder) if path.exists() and not is_sealed(path)]:
+            self._supersede(foreign)
         remove(link)
         if source.is_dir():
             shutil.copytree(source, link, copy_function=_link_or_copy)
@@ -143,26 +175,34 @@ class CheckpointStore:
             path = path.rename(self.folder / ".old.tmp")
         remove(path)
 
-    def rewind(self, step: int, resumed: Path) -> None:
-        """Move aside what lies beyond the checkpoint `resumed`, which a later resume would otherwise prefer."""
-        for path in self.folder.glob(".*.tmp"):
-            remove(path)
-        beyond = [path for at, path in self.steps() if at > step]
-        for path in beyond:
-            (self.folder / "superseded").mkdir(exist_ok=True)
-            remove(self.folder / "superseded" / path.name)
-            path.rename(self.folder / "superseded" / path.name)
-            logger.info(f"Moved {path.name} to {self.folder / 'superseded'}.")
-        last = self.named(LAST)
-        is_stale = last is None or beyond or not _same(state_file(last), state_file(resumed))
-        if is_stale and resumed.parent == self.folder and resumed.exists() and resumed != last:
-            self._alias(resumed, LAST)
-        elif beyond and last is not None and last != resumed:
-            self._discard(last)
+    def _supersede(self, path: Path) -> None:
+        path.rename(free_name(self.superseded / path.name))
+        logger.info(f"Moved {path.name} to {self.superseded}.")
+
+    def rewind(self, resumed: Path) -> bool:
+        """Move aside what a later resume would prefer to `resumed`, or the run would overwrite. True if there was any.
+
+        It also gives `resumed` those of its names that a kill, or the user, has left it without.
+        """
+        for name in _SCRATCH:
+            remove(self.folder / name)
+        here = _look_at(resumed) or _Found((0, 0, False), resumed)
+        moved = False
+        for found in self._search():
+            is_ours, is_same_run = _OURS.fullmatch(found.path.name), found.run_id == here.run_id
+            is_in_the_way = found.position > here.position if is_same_run or not found.is_readable else is_ours
+            if is_in_the_way and not found.path.samefile(resumed):
+                self._supersede(found.path)
+                moved = True
+        if is_sealed(resumed) and resumed.resolve().parent in (self.folder.resolve(), self.folder.resolve().parent):
+            for name in (f"step_{here.position[0]}", LAST, *here.names):
+                if (own := self.named(name)) is None or not _same(state_file(own), state_file(resumed)):
+                    self._alias(resumed, name)
+        return moved
 
     def entries(self) -> list[Path]:
-        """Everything here that a run wrote."""
-        return [path for path in self.folder.iterdir() if _OURS.fullmatch(path.name)] if self.folder.is_dir() else []
+        """Everything here that bears the name of a checkpoint."""
+        return sorted(path for path in self.folder.glob("*") if _OURS.fullmatch(path.name))
 
 
 def _same(first: Path, second: Path) -> bool:

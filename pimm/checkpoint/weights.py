@@ -2,16 +2,17 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from pimm.checkpoint.files import read_file, verify_file
-from pimm.checkpoint.sharded import STATE_FILE, shard_like, verify_folder
+from pimm.checkpoint.sharded import STATE_FILE, verify_folder
 from pimm.checkpoint.store import LAST, CheckpointStore, complete, state_file
-from pimm.utils.errors import CheckpointError, ConfigError, suggest
+from pimm.parallel.tensors import shard_like
+from pimm.utils.errors import CheckpointError, ConfigError, some, suggest
 
 logger = logging.getLogger("pimm")
 
@@ -62,7 +63,7 @@ def read_weights(path: str | os.PathLike[str], ema: bool = False, allow_pickle: 
     if "format_version" in content:
         return complete(source, state)
     if not any(isinstance(value, torch.Tensor) for value in state.values()):
-        raise ConfigError(f"{source} holds no weights. Its keys: {_some(list(map(str, state)))}.")
+        raise ConfigError(f"{source} holds no weights. Its keys: {some(list(map(str, state)))}.")
     return strip_wrappers(state)
 
 
@@ -91,7 +92,7 @@ def rewrite_keys(state: Mapping[str, Any], keywords: str, replacement: str) -> d
     """
     hits = [key for key in state if keywords in f"module.{key}"]
     if not hits:
-        logger.warning(f"keywords={keywords!r} occurs in no key of the weights, which include {_some(list(state))}.")
+        logger.warning(f"keywords={keywords!r} occurs in no key of the weights, which include {some(list(state))}.")
     rewritten = {f"module.{key}".replace(keywords, replacement, 1).removeprefix("module."): state[key] for key in hits}
     return {key: state[key] for key in state if keywords not in f"module.{key}"} | rewritten
 
@@ -99,12 +100,14 @@ def rewrite_keys(state: Mapping[str, Any], keywords: str, replacement: str) -> d
 def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool = False) -> LoadReport:
     """Copy the matching entries into `module`, sharded or not. Matching nothing is an error, as is a wrong shape."""
     live = module.state_dict()
+    # A model may leave frozen weights out of its state dict. They can be loaded all the same, and are not missed.
+    live |= {name: own for name, own in module.named_parameters() if name in state and name not in live}
     if not live.keys() & state.keys() and any(f"module.{key}" in live for key in state):
         state = {f"module.{key}": value for key, value in state.items()}  # The model's own attribute, not DDP's.
     loaded = [key for key in live if key in state]
     if not loaded:
         raise ConfigError(
-            f"No key of the weights ({_some(list(state))}) matches one of the model ({_some(list(live))}). "
+            f"No key of the weights ({some(list(state))}) matches one of the model ({some(list(live))}). "
             "CheckpointLoader's keywords and replacement can rewrite them."
         )
     shapes = ((key, _shape(state[key]), _shape(live[key])) for key in loaded)
@@ -112,7 +115,7 @@ def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool
         f"{key} is {saved} there and {own} here" for key, saved, own in shapes if saved and own and saved != own
     ]:
         raise ConfigError(
-            f"The weights do not fit the model: {_some(wrong)}. "
+            f"The weights do not fit the model: {some(wrong)}. "
             "To leave a layer out, rename it with CheckpointLoader's keywords and replacement."
         )
     # A tied weight may be stored under one of its names only.
@@ -137,11 +140,7 @@ def _storage(value: Any) -> tuple[int, int] | None:
 
 def describe(report: LoadReport) -> str:
     parts = [
-        f"{len(keys)} {what}" + (f" ({_some(keys, 8)})" if keys else "")
+        f"{len(keys)} {what}" + (f" ({some(keys, 8)})" if keys else "")
         for what, keys in zip(report._fields[1:], report[1:], strict=True)
     ]
     return f"Tensors: {len(report.loaded)} loaded, {', '.join(parts)}."
-
-
-def _some(items: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

@@ -9,13 +9,12 @@ import pkgutil
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
 import pimm
-from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.errors import ConfigError, format_error, suggest
 from pimm.utils.logger import get_root_logger, printable, show
 from pimm.utils.redaction import redact_command
 
@@ -52,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         _let_first_rank_speak()
         show(printable("\n".join([f"pimm: {error}", *getattr(error, "__notes__", ())])), True)
         return 2
-    except Exception:
+    except Exception as error:
         rank = f"Rank {os.environ['RANK']} failed:\n" if "RANK" in os.environ else ""
-        show(printable(rank + traceback.format_exc().rstrip()), True)
+        show(printable(rank + format_error(error)), True)
         return 1
     finally:
         get_root_logger().propagate = True

@@ -27,8 +27,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(config_file: str, options: Any) -> None:
+    from pimm.engines.check.verdict import try_config
     from pimm.engines.hooks.default import PHASES
-    from pimm.engines.trial.verdict import try_config
     from pimm.utils import comm
 
     trial, problems = try_config(config_file, options)

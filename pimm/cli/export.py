@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pimm
 from pimm.utils.errors import CheckpointError, ConfigError
+from pimm.utils.fs import replacing
 from pimm.utils.logger import printable, show
 
 
@@ -69,17 +69,14 @@ def _write_folder(folder: Path, checkpoint: Path, state: Mapping[str, Any], adap
     load_weights(model, state, strict=True)
     encoders = (COLLATES.build(entry, {"type": "MultiModalTaskEncoder"}) for entry in _encoder_configs(cfg.data))
     encoder = next((encoder for encoder in encoders if hasattr(encoder, "save_pretrained")), None)
-    partial = folder.with_name(f".{folder.name}.{os.getpid()}.tmp")
     try:
-        partial.mkdir(parents=True)
-        model.export(partial, adapter=adapter, **({"encoder": encoder} if encoder else {}))
-        for file in partial.rglob("*.safetensors"):  # safetensors would leave them to their owner alone.
-            file.chmod(partial.stat().st_mode & 0o666)
-        partial.replace(folder)
+        with replacing(folder) as partial:
+            partial.mkdir()
+            model.export(partial, adapter=adapter, **({"encoder": encoder} if encoder else {}))
+            for file in partial.rglob("*.safetensors"):  # safetensors would leave them to their owner alone.
+                file.chmod(partial.stat().st_mode & 0o666)
     except OSError as error:
         raise ConfigError(f"{folder} cannot be written: {error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _encoder_configs(entry: Any) -> Iterator[Mapping[str, Any]]:
@@ -109,19 +106,14 @@ def _write(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> Non
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as partial:
             partial.touch()
             mode = partial.stat().st_mode  # safetensors would leave the file to its owner alone.
             save_file(tensors, partial, metadata)
             partial.chmod(mode)
             with open(partial, "rb") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except KeyError as error:
         names = [key for key, tensor in tensors.items() if tensor.dtype in error.args]
         raise ConfigError(f"safetensors has no type for {error}, which {', '.join(names[:3])} has.") from None

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from pimm.utils.cache import write_atomically
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import write_atomically
 from pimm.utils.logger import printable, show
 
 

@@ -94,6 +94,11 @@ KEYS: dict[str, Key] = {
     ),
     "enable_amp": Key(False, FLAG, "Run the model under autocast."),
     "amp_dtype": Key("float16", _choice("float16", "bfloat16"), "The dtype of autocast."),
+    "eval_amp": Key(
+        None,
+        _choice(True, False, None),
+        "Autocast in validation and tests. None: off for the point-cloud evaluators and testers, else as `enable_amp`.",
+    ),
     "clip_grad": Key(None, POSITIVE.optional(), "The largest global L2 norm of the gradient."),
     "on_nonfinite": Key("error", _choice("error", "skip"), "What a NaN or infinite loss or gradient does."),
     "sync_bn": Key(False, FLAG, "Share batch-norm statistics between ranks. Needs CUDA."),

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from pimm.datasets.order import ShuffledOrder
+from pimm.datasets.loading.order import ShuffledOrder
 from pimm.utils.seeding import derive_seed
 
 

@@ -6,6 +6,9 @@ reading ahead and resuming count nothing twice.
 
 import threading
 
+#: A counter's name, the amount, and perhaps a note.
+Event = tuple[str, int, str | None]
+
 _local = threading.local()
 
 
@@ -14,6 +17,6 @@ def count(name: str, amount: int = 1, note: str | None = None) -> None:
     vars(_local).setdefault("events", []).append((name, amount, note))
 
 
-def collect() -> list[tuple[str, int, str | None]]:
+def collect() -> list[Event]:
     """Take what this thread has counted since the last call."""
     return vars(_local).pop("events", [])

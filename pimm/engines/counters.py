@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from pimm.datasets.samples import BAD_SAMPLES
+from pimm.datasets.loading.samples import BAD_SAMPLES
+from pimm.datasets.tally import Event
+from pimm.parallel import DataRanks
 from pimm.utils import comm
 from pimm.utils.errors import SampleError
 
@@ -14,10 +16,10 @@ logger = logging.getLogger("pimm")
 _NOTES_SHOWN = 20
 
 
-def _merged(events: list[tuple[str, int, str | None]]) -> list[tuple[str, int, str | None]]:
+def _merged(events: list[Event]) -> list[Event]:
     """One event per name, and those with a note that may still be shown."""
     totals: Counter[str] = Counter()
-    noted: list[tuple[str, int, str | None]] = []
+    noted: list[Event] = []
     for name, amount, note in events:
         if note and (name == BAD_SAMPLES or len(noted) < _NOTES_SHOWN):
             noted.append((name, amount, note))
@@ -29,27 +31,28 @@ def _merged(events: list[tuple[str, int, str | None]]) -> list[tuple[str, int, s
 class DataCounters:
     """A bad sample counts once, however many passes meet it."""
 
-    def __init__(self, max_bad_samples: int) -> None:
-        self.max_bad_samples = max_bad_samples
+    def __init__(self, max_bad_samples: int, ranks: DataRanks) -> None:
+        self.max_bad_samples, self.ranks = max_bad_samples, ranks
         self.totals: Counter[str] = Counter()
         self.bad_samples: list[str] = []
-        self.pending: list[tuple[str, int, str | None]] = []
+        self.pending: list[Event] = []
         self._shown: Counter[str] = Counter()
 
-    def add(self, events: Iterable[tuple[str, int, str | None]]) -> None:
-        """Take this rank's counts. With other ranks about, they wait for `settle`."""
-        if comm.get_world_size() == 1:
+    def add(self, events: Iterable[Event]) -> None:
+        """Take this rank's counts. With other ranks about, they wait for `reduce_across_ranks`."""
+        if self.ranks.size == 1:
             self._add(events)
         else:
             self.pending += events
 
-    def settle(self) -> None:
+    def reduce_across_ranks(self) -> None:
         """Merge what the ranks have counted. All of them call this together."""
         pending, self.pending = self.pending, []
-        events = [event for own in comm.gather(_merged(pending)) for event in own]
-        self._add(comm.broadcast(_merged(events)))
+        if comm.any_rank(bool(pending)):
+            events = [event for own in self.ranks.gather(_merged(pending)) for event in own]
+            self._add(comm.broadcast(_merged(events)))
 
-    def _add(self, events: Iterable[tuple[str, int, str | None]]) -> None:
+    def _add(self, events: Iterable[Event]) -> None:
         for name, amount, note in events:
             if name == BAD_SAMPLES and note:
                 if note.partition("\n")[0] in self.bad_samples:

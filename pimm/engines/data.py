@@ -1,27 +1,26 @@
 """Builds the datasets and the loaders that a config's `data` describes."""
 
 from collections.abc import Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.collate import build_collate
-from pimm.datasets.evaluation import EvalLoader
-from pimm.datasets.feed import Batching, Feed, is_stream
-from pimm.datasets.loader import TrainLoader
+from pimm.datasets.loading.evaluation import EvalLoader
+from pimm.datasets.loading.feed import Batching, Feed
+from pimm.datasets.loading.indexed import TrainLoader
+from pimm.datasets.loading.stream import StreamLoader
+from pimm.datasets.loading.workers import Workers
+from pimm.datasets.protocol import is_stream
 from pimm.datasets.replay.feed import ReplayFeed
 from pimm.datasets.replay.settings import ReplaySettings
-from pimm.datasets.stream import StreamLoader
-from pimm.datasets.workers import Workers
+from pimm.parallel import DataRanks, Parallel
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError, suggest
 from pimm.utils.registry import located, type_name
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
-
-
-def passes_per_round(cfg: Any) -> int:
-    return 1 if cfg.eval_epoch is None else max(cfg.epoch // cfg.eval_epoch, 1)
 
 
 def dataset_of(cfg: Any, name: str, module: torch.nn.Module | None) -> Any:
@@ -44,25 +43,27 @@ def dataset_of(cfg: Any, name: str, module: torch.nn.Module | None) -> Any:
     return dataset
 
 
-def train_loader_of(cfg: Any, dataset: Any, device: torch.device) -> Feed:
+def batching_of(cfg: Any, parallel: Parallel) -> Batching:
+    """All of it that does not depend on the dataset."""
+    return Batching(
+        batch_size=cfg.batch_size,
+        accumulation=cfg.gradient_accumulation_steps,
+        passes=1 if cfg.eval_epoch is None else max(cfg.epoch // cfg.eval_epoch, 1),
+        seed=cfg.seed,
+        ranks=parallel.data,
+        mix_prob=cfg.mix_prob,
+        max_bad_samples=cfg.data.get("max_bad_samples", 0),
+        workers=Workers(cfg.num_worker_per_gpu, cfg.prefetch_factor, parallel.device.type == "cuda"),
+    )
+
+
+def train_loader_of(cfg: Any, dataset: Any, parallel: Parallel) -> Feed:
     collate = build_collate(cfg.data.get("collate"), dataset)
     replay, slots = cfg.data.get("replay"), cfg.batch_size * cfg.gradient_accumulation_steps
     if replay is not None:
-        replay = ReplaySettings.of(replay, cfg.batch_size, comm.get_world_size())
+        replay = ReplaySettings.of(replay, cfg.batch_size, parallel.data_size)
         slots = cfg.batch_size // replay.concat_size
-    batching = Batching(
-        batch_size=cfg.batch_size,
-        accumulation=cfg.gradient_accumulation_steps,
-        passes=passes_per_round(cfg),
-        seed=cfg.seed,
-        rank=comm.get_rank(),
-        world_size=comm.get_world_size(),
-        collate=collate,
-        packing=_packing_of(cfg, dataset, collate, slots),
-        mix_prob=cfg.mix_prob,
-        max_bad_samples=cfg.data.get("max_bad_samples", 0),
-        workers=Workers(cfg.num_worker_per_gpu, cfg.prefetch_factor, device.type == "cuda"),
-    )
+    batching = replace(batching_of(cfg, parallel), collate=collate, packing=_packing_of(cfg, dataset, collate, slots))
     if replay is not None:
         return ReplayFeed(dataset, batching, replay)
     return (StreamLoader if is_stream(dataset) else TrainLoader)(dataset, batching)
@@ -88,10 +89,12 @@ def _packing_of(cfg: Any, dataset: Any, collate: Any, packs_per_step: int) -> An
         )
 
 
-def eval_loader_of(cfg: Any, dataset: Any, batch_size: int, max_samples: int | None = None) -> EvalLoader:
+def eval_loader_of(
+    cfg: Any, dataset: Any, batch_size: int, max_samples: int | None = None, ranks: DataRanks | None = None
+) -> EvalLoader:
     collate = build_collate(cfg.data.get("collate"), dataset)
     if cfg.data.get("packing") is not None:
         from pimm.datasets.packing import unpacked_collate
 
         collate = unpacked_collate(cfg.data.packing, collate)
-    return EvalLoader(dataset, batch_size, cfg.num_worker_per_gpu, collate, cfg.seed, max_samples)
+    return EvalLoader(dataset, batch_size, cfg.num_worker_per_gpu, collate, cfg.seed, max_samples, ranks)

@@ -1,26 +1,27 @@
-"""Moves batches to the device, recursively and with their dtypes."""
+"""Moves batches to the device, recursively and with their dtypes and layouts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pimm.datasets.nested import map_leaves
+from pimm.datasets.loading.parcels import pin
+from pimm.utils.nested import map_leaves
 
 
 def _can_move(value: Any) -> bool:
     return callable(getattr(value, "to", None))
 
 
-def _map(batch: Any, move: Callable[[Any], Any]) -> Any:
-    return map_leaves(batch, lambda leaf: move(leaf) if _can_move(leaf) else leaf, _can_move)
-
-
 def to_device(batch: Any, device: torch.device) -> Any:
-    """`batch` on `device`. Copies to a GPU do not block."""
-    if device.type == "cpu":
-        return batch
-    return _map(batch, lambda value: value.to(device, non_blocking=device.type == "cuda"))
+    """`batch` on `device`, or itself if it is there already. Copies of tensors to a GPU do not block."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value if value.device == device else value.to(device, non_blocking=device.type == "cuda")
+        moved = value.to(device) if _can_move(value) else None
+        return value if moved is None else moved  # Some objects move in place.
+
+    return map_leaves(batch, move, _can_move, share=True)
 
 
 class Uploader:
@@ -28,23 +29,18 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._is_cpu = device.type == "cpu"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __call__(self, batch: Any) -> Any:
-        if self._stream is None:
-            return batch if self._is_cpu else to_device(batch, self.device)
-        compute = torch.cuda.current_stream(self.device)
+        if self._stream is not None:
+            batch = map_leaves(batch, self._copy, _can_move, share=True)
+            torch.cuda.current_stream(self.device).wait_stream(self._stream)
+        return to_device(batch, self.device)
 
-        def move(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or not value.is_cpu or value.layout is not torch.strided:
-                return value.to(self.device, non_blocking=True)
-            pinned = value if value.is_pinned() else value.contiguous().pin_memory()
-            with torch.cuda.stream(self._stream):
-                moved = pinned.to(self.device, non_blocking=True)
-            moved.record_stream(compute)
-            return moved
-
-        moved = _map(batch, move)
-        compute.wait_stream(self._stream)
+    def _copy(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not value.is_cpu or value.layout is not torch.strided:
+            return value
+        with torch.cuda.stream(self._stream):
+            moved = pin(value).to(self.device, non_blocking=True)  # What comes from a worker is pinned already.
+        moved.record_stream(torch.cuda.current_stream(self.device))
         return moved

@@ -4,56 +4,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from pimm.utils import comm
-from pimm.utils.errors import NonFiniteError
-
-_ONE = torch.ones((), dtype=torch.float32)
-
-
-def local_parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor's dense values on this rank."""
-    return [t.to_local() if hasattr(t, "to_local") else t._values() if t.is_sparse else t for t in tensors]
+from pimm.parallel import DataRanks
+from pimm.parallel.tensors import whole
+from pimm.utils.errors import NonFiniteError, some
+from pimm.utils.torch_compat import foreach_norm
 
 
-class GradientCheck:
-    """Whether any value on any rank is not finite."""
-
-    def __init__(self, device: torch.device, is_sharded: bool) -> None:
-        self.device, self.is_sharded = device, is_sharded
-        self._is_plain = device.type == "cpu" and not is_sharded
-        self._found = torch.zeros((), dtype=torch.float32)
-        self._found_on_host = self._found.numpy()
-
-    def on_device(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        """A float32 scalar: 1 or 0."""
-        if parts := [part for part in local_parts(gradients) if part.numel()]:
-            flag = (~torch.stack(torch._foreach_norm(parts, torch.inf)).isfinite()).any().float()
-        else:
-            flag = torch.zeros((), device=self.device)
-        return comm.all_reduce(flag, "max") if self.is_sharded else flag
-
-    def on_host(self, gradients: list[torch.Tensor]) -> bool:
-        if self._is_plain:
-            try:  # One pass, and one call for all the tensors. It takes dense real ones only.
-                torch._amp_foreach_non_finite_check_and_unscale_(gradients, self._found, _ONE)
-            except RuntimeError:
-                self._is_plain = False
-            else:
-                if not self._found_on_host:
-                    return False
-                self._found.zero_()
-                return True
-        return bool(self.on_device(gradients))
+def gradient_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """The L2 norm of them all, which is not finite if any value is not. With shards, all ranks call this together."""
+    groups: dict[Any, list[Tensor]] = {}
+    for gradient in gradients:
+        layout = (gradient.device_mesh, gradient.placements) if hasattr(gradient, "placements") else None  # type: ignore[attr-defined]
+        dense = gradient.coalesce().values() if gradient.is_sparse else gradient
+        groups.setdefault((gradient.dtype, layout), []).append(dense)
+    norms: list[Tensor] = []
+    for (_, layout), group in groups.items():
+        own = foreach_norm(group)
+        norms += own if layout is None else [whole(torch.linalg.vector_norm(torch.stack(own)))]
+    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device=device)
 
 
-def fault(step: int, what: str, ids: Sequence[Any]) -> NonFiniteError:
+def fault(step: int, what: str, ids: Sequence[Any], ranks: DataRanks) -> NonFiniteError:
     """The error for a bad step. All ranks call this together."""
-    everyone = [sample for own in comm.all_gather(list(ids)) for sample in own]
-    shown = ", ".join(map(str, everyone[:256])) + (f" and {len(everyone) - 256} more" if len(everyone) > 256 else "")
+    everyone = [str(sample) for own in ranks.all_gather(list(ids)) for sample in own]
     return NonFiniteError(
         f"The {what} is not finite at step {step}, and the weights were left as they were. "
-        + (f"The step's samples: {shown}. " if everyone else "")
+        + (f"The step's samples: {some(everyone, 256)}. " if everyone else "")
         + "To skip such steps, set on_nonfinite=skip."
     )
 
@@ -61,12 +39,13 @@ def fault(step: int, what: str, ids: Sequence[Any]) -> NonFiniteError:
 class StickyFlag:
     """Blocks a bad update, and all later ones, on the device. The host learns of it at the next `check`."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, ranks: DataRanks) -> None:
         self._state = torch.zeros(3, device=device)  # Stuck; good steps since the last check; empty ones among them.
         self._steps: list[tuple[int, Sequence[Any]]] = []
+        self._ranks = ranks
 
-    def guard(self, bad: torch.Tensor, empty: torch.Tensor | None, step: int, ids: Sequence[Any]) -> torch.Tensor:
-        """The `found_inf` for a fused optimizer. An `empty` step is blocked too, but does not stick."""
+    def guard(self, bad: Tensor, empty: Tensor | None, step: int, ids: Sequence[Any]) -> Tensor:
+        """1 if the update must not happen, else 0. An `empty` step is blocked too, but does not stick."""
         self._steps.append((step, ids))
         stuck, good, skipped = self._state.unbind()
         stuck.clamp_(min=bad)
@@ -83,7 +62,7 @@ class StickyFlag:
         stuck, good, skipped = self._state.tolist()
         if stuck:
             step, ids = self._steps[int(good)]
-            raise fault(step, "loss or the gradient", ids)
+            raise fault(step, "loss or the gradient", ids, self._ranks)
         self._state.zero_()
         self._steps.clear()
         return int(skipped)

@@ -1,6 +1,5 @@
 """Segments cloud files with a trained run."""
 
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,13 @@ from torch import Tensor
 from pimm.datasets.collate import build_collate
 from pimm.datasets.points.fields import Fields
 from pimm.datasets.points.scan import Scan
-from pimm.engines.defaults import default_setup, pick_device
 from pimm.engines.device import to_device
 from pimm.engines.fragments import on_stored_points, score_points
+from pimm.engines.setup import default_setup
 from pimm.engines.tested_run import load_tested_model
+from pimm.parallel.parallel import pick_device
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import replacing
 from pimm.utils.progress import track
 from pimm.utils.seeding import derive_seed, seed_all
 
@@ -50,12 +51,8 @@ class Predictor:
                     "class. Put Copy before their GridSample, give it return_inverse=True, and remove any crop."
                 )
             classes[rows] = found.numpy()
-        partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
-        try:
+        with replacing(target) as partial:
             scan.write(partial, classes, is_colored)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
         return classes
 
     @torch.no_grad()

@@ -1,153 +1,189 @@
 """What a trainer offers its hooks. The loop itself is in `train.py`."""
 
 import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from operator import attrgetter
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pimm.config import Config
-from pimm.datasets.batches import MicroBatch
-from pimm.datasets.evaluation import EvalLoader
-from pimm.datasets.feed import Feed
-from pimm.engines import data, parallel
+from pimm.datasets.loading.batches import Step
+from pimm.datasets.loading.evaluation import EvalLoader
+from pimm.datasets.loading.feed import Feed
+from pimm.engines import data
+from pimm.engines.best import BestMetric
+from pimm.engines.buffers import BufferBackup
+from pimm.engines.checkpoints import Checkpointer
+from pimm.engines.comm_info import CommInfo
+from pimm.engines.counters import DataCounters
 from pimm.engines.device import to_device
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.saving import SavePolicy
-from pimm.engines.step import BufferBackup
+from pimm.engines.optimization import Optimization
+from pimm.engines.state import StepResult, TrainState
+from pimm.engines.step import Stepper
+from pimm.engines.sync import SyncSchedule
+from pimm.engines.usage import Usage
+from pimm.parallel import Parallel
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.events import EventStorage
 from pimm.writers.buffer import LogBuffer
 
-if TYPE_CHECKING:
-    from pimm.engines.job import Job
-    from pimm.engines.meetings import Meetings
+
+def _owned_by(part: str, name: str) -> Any:
+    """An attribute of the trainer that lives in one of its parts."""
+    return property(attrgetter(f"{part}.{name}"), lambda self, value: setattr(getattr(self, part), name, value))
 
 
 class TrainerServices:
+    """docs/hooks.md describes each of these."""
+
     cfg: Config
     logger: logging.Logger
-    device: torch.device
     hooks: list[HookBase]
-    #: What a step calls: `module` inside the wrappers of DDP and `torch.compile`.
-    model: Any
-    #: The user's own module. Under FSDP2 it is sharded in place.
-    module: torch.nn.Module
-    is_sharded: bool
-    optimizer: torch.optim.Optimizer
-    scheduler: Any
-    #: None except under fp16.
-    scaler: Any
+    comm_info: CommInfo
+    storage: EventStorage
     train_loader: Any
-    val_loader: Any
-    #: None off rank 0.
     writer: Any
-    #: None where only reading the data to its end tells.
-    total_steps: int | None
-    max_epoch: int | None
+    #: (keywords, replacement, strict) for loading `weight`. Hooks add to it in `check_setup`.
+    weight_rules: list[tuple[str, str | None, bool]]
+    start_epoch = start_iter = 0
+
+    # The current step: its batches as they were loaded, its result, its rate, and its times.
+    step_data: Step
+    step_result: StepResult
+    lr: Any = 0.0
+    step_started = data_time = 0.0
+
+    # The parts.
+    state: TrainState
+    parallel: Parallel
+    optimization: Optimization
     feed: Feed
+    stepper: Stepper
+    sync: SyncSchedule
+    checkpointer: Checkpointer
+    best: BestMetric
+    counters: DataCounters
     logs: LogBuffer
-    job: "Job"
-    meetings: "Meetings"
+    usage: Usage
 
-    def __init__(self) -> None:
-        self.storage = EventStorage()
-        self.comm_info: dict[str, Any] = {"iter_info": ""}
-        self.epoch = self.start_epoch = self.start_iter = 0
-        #: Finished steps, those among them that changed the weights, and their samples over all ranks.
-        self.global_step = self.updates = self.samples_seen = 0
-        self.best_metric_value = -math.inf
-        self.metric_is_shared = False
-        self.stop_reason: str | None = None
-        #: Hooks set these in `check_setup`: when to save, and (keywords, replacement, strict) for loading `weight`.
-        self.save_policy: SavePolicy | None = None
-        self.weight_rules: list[tuple[str, str | None, bool]] = []
+    global_step = _owned_by("state", "global_step")
+    samples_seen = _owned_by("state", "samples_seen")
+    epoch = _owned_by("state", "round_index")
+    max_epoch = _owned_by("state", "max_epoch")
+    max_iter = _owned_by("state", "max_iter")
+    total_steps = _owned_by("state", "total_steps")
+    best_metric_value = _owned_by("state", "best_metric_value")
+    stop_reason = _owned_by("state", "stop_reason")
+    device = _owned_by("parallel", "device")
+    is_main = _owned_by("parallel", "is_main")
+    is_distributed = _owned_by("parallel", "is_distributed")
+    is_sharded = _owned_by("parallel", "is_sharded")
+    model = _owned_by("parallel", "model")
+    module = _owned_by("parallel", "module")
+    optimizer = _owned_by("optimization", "optimizer")
+    scheduler = _owned_by("optimization", "scheduler")
+    scaler = _owned_by("optimization", "scaler")
+    save_policy = _owned_by("sync", "policy")
+    metric_is_shared = _owned_by("best", "is_shared")
+    step_skipped = _owned_by("step_result", "is_skipped")
 
-        # About the current step.
-        self.step_skipped = False
-        self.lr: Any = 0.0
-        self.step_started = self.data_time = 0.0
-        #: Each micro-batch's outputs and its number of samples, which is 0 for a filler.
-        self.micro_outputs: list[Any] = []
-        self.micro_samples: list[int] = []
-        #: The step's samples over all ranks.
-        self.step_samples = 0
-        #: This rank's weight in the step's figures, and in the round's means, which leave a faulty step out.
-        self.step_share: Any = 1
-        self.mean_share: Any = 1
-        self._micro_batches: Sequence[MicroBatch] = ()
+    @property
+    def val_loader(self) -> Any:
+        self.usage.reads_val_loader = True
+        return self._val_loader
+
+    @val_loader.setter
+    def val_loader(self, loader: Any) -> None:
+        self._val_loader = loader
 
     @property
     def sample_ids(self) -> list[Any]:
         """The indices or keys of this rank's samples in the current step."""
-        return [sample for batch in self._micro_batches for sample in batch.ids]
+        return [sample for batch in self.step_data.micro_batches for sample in batch.ids]
 
     @property
     def ema(self) -> Any:
         """The hook that keeps averaged weights, or None."""
         return next((hook for hook in self.hooks if hasattr(hook, "ema_scope")), None)
 
-    def log(self, values: Mapping[str, Any]) -> None:
-        """Add numbers or one-element tensors to this step's row. A tag is averaged over the ranks that log it."""
-        self.logs.log(values)
+    def wants_ema(self, is_ema: bool | None) -> bool:
+        """Settles a hook's `is_ema`. None means the average if there is one."""
+        if is_ema and self.ema is None:
+            raise ConfigError("is_ema=True, but no hook keeps an average. Add dict(type='ModelEMA') to hooks.")
+        return self.ema is not None if is_ema is None else is_ema
+
+    def log(self, values: Mapping[str, Any], weight: Any = 1) -> None:
+        """Add numbers or one-element tensors to this step's row. A tag is averaged over the ranks, by `weight`."""
+        self.logs.log(values, weight)
+
+    def log_line(self, render: Callable[[str, dict[str, Any]], str]) -> None:
+        """Have this step's line written. Another thread calls `render(iter_info, row)` once the row holds numbers."""
+        self.logs.render = render
+
+    def offset_steps(self, tags: list[str], offset: int) -> None:
+        """Add `offset` to the step at which TensorBoard shows these tags."""
+        self.logs.offsets.update(dict.fromkeys(tags, offset))
 
     def report_metric(self, name: str, value: float, higher_is_better: bool = True) -> None:
         """Offer the figure that chooses `model_best.pth`. All ranks call this together, with the same value."""
-        self.metric_is_shared = True
-        self.comm_info.update(
-            current_metric_name=name,
-            current_metric_value=float(value),
-            current_metric_higher_is_better=higher_is_better,
-        )
+        self.best.report(name, value, higher_is_better)
 
     def request_stop(self, reason: str) -> None:
         """End training normally: the round closes, and `after_train` runs. All ranks call this together."""
         self.stop_reason = reason
 
+    def flush_pending(self) -> None:
+        """Bring everything that was put off up to date, or raise what it hid. All ranks call this together."""
+        self.stepper.check()
+        self.storage.materialize()
+        self.logs.flush()
+        self.counters.add(self.feed.events)
+        self.feed.events.clear()
+        self.counters.reduce_across_ranks()
+        self.checkpointer.check()
+
     def wait_for_checkpoints(self) -> None:
         """Return once every save is on disk. All ranks call this together."""
-        self.job.wait()
+        self.checkpointer.wait()
         comm.synchronize()
 
     def to_device(self, batch: Any) -> Any:
         return to_device(batch, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The precision that the config asks for."""
-        return (
-            torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype))
-            if self.cfg.enable_amp
-            else nullcontext()
-        )
+        """The precision that the config asks for in training."""
+        return self.parallel.autocast()
 
     @contextmanager
-    def evaluating(self, ema: bool = False) -> Iterator[torch.nn.Module]:
-        """The module in eval mode, with no gradients and, with `ema`, averaged weights. All ranks enter together."""
-        if ema and self.ema is None:
-            raise ConfigError("There are no averaged weights. Add dict(type='ModelEMA') to hooks.")
-        start = perf_counter()
-        self.meetings.settle()
+    def evaluating(self, ema: bool = False, amp: bool | None = None) -> Iterator[torch.nn.Module]:
+        """The module in eval mode, with no gradients and, with `ema`, averaged weights. All ranks enter together.
+
+        Autocast follows `eval_amp`, else `amp`, else `enable_amp`.
+        """
+        ema, start = self.wants_ema(ema), perf_counter()
+        self.flush_pending()
         with ExitStack() as stack:
             for part in self.module.modules():
                 stack.callback(setattr, part, "training", part.training)
             if ema:
                 stack.enter_context(self.ema.ema_scope())
-            if self.is_sharded:
-                stack.callback(parallel.reshard, self.module)
-            parallel.broadcast_buffers(self.module)
+            stack.callback(self.parallel.reshard)
+            self.parallel.broadcast_buffers()
             buffers = BufferBackup(self.module)  # Some models change theirs even in eval mode.
             buffers.save()
             stack.callback(buffers.restore)
             stack.enter_context(torch.no_grad())
-            stack.enter_context(self.autocast())
+            stack.enter_context(self.parallel.autocast(amp if self.cfg.eval_amp is None else self.cfg.eval_amp))
             self.module.eval()
             yield self.module
         self.step_started += perf_counter() - start  # Validation is no part of the step's time.
 
     def build_eval_loader(self, name: str, batch_size: int, max_samples: int | None = None) -> EvalLoader:
         """A loader of `cfg.data[name]`. `batch_size` is per rank."""
-        return data.eval_loader_of(self.cfg, data.dataset_of(self.cfg, name, self.module), batch_size, max_samples)
+        dataset = data.dataset_of(self.cfg, name, self.module)
+        return data.eval_loader_of(self.cfg, dataset, batch_size, max_samples, self.parallel.data)

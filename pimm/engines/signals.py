@@ -26,9 +26,15 @@ class StopSignals:
         self._pid = os.getpid()
         self.stops_at_once = False
 
-    def install(self) -> None:
+    def received(self) -> int:
+        return self.number
+
+    def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+
+    def __exit__(self, *exception: object) -> None:
+        self.uninstall()
 
     def uninstall(self) -> None:
         for number, previous in self._previous.items():

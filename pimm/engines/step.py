@@ -1,172 +1,146 @@
 """One optimizer update: gradients, `after_backward`, the check for NaN, clipping, optimizer and scheduler.
 
-With a fused optimizer in fp32 or bf16 it reads nothing from the device. Otherwise it reads the loss and one flag.
+With a fused optimizer, forward and backward read nothing from the device. In fp32 and bf16 the rest does not either.
 """
 
 import logging
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 
-from pimm.engines import shortcuts
-from pimm.engines.finite import GradientCheck, StickyFlag, fault
+from pimm.datasets.loading.batches import MicroBatch
+from pimm.engines.buffers import BufferBackup
+from pimm.engines.finite import StickyFlag, fault, gradient_norm
 from pimm.engines.gradients import Accumulator, Totals
-from pimm.engines.parallel import broadcast_buffers, saved_buffers
-
-if TYPE_CHECKING:
-    from pimm.engines.train import TrainerBase
+from pimm.engines.optimization import Optimization
+from pimm.engines.state import StepResult, TrainState
+from pimm.parallel import Parallel
+from pimm.parallel.tensors import local
+from pimm.utils import torch_compat
 
 logger = logging.getLogger("pimm")
 
 SKIPPED_TAG = "train/skipped_steps"
 # fp16 gradients that overflow even at this loss scale are not overflowing because of the scale.
 _LEAST_SCALE = 2.0**-10
-
-
-class BufferBackup:
-    """The model's buffers as they were before the step, for a step that turns out to be skipped."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.places = [(owner, name) for owner, name, _ in saved_buffers(module)]
-        self._saved: list[tuple[torch.nn.Module, str]] = []
-        self._copies: list[torch.Tensor] = []
-
-    def save(self) -> None:
-        # A lazy one gets its shape in the first forward.
-        self._saved = [place for place in self.places if (own := getattr(*place)) is not None and not is_lazy(own)]
-        live = [getattr(owner, name).detach() for owner, name in self._saved]
-        if live and [(t.shape, t.dtype) for t in live] == [(t.shape, t.dtype) for t in self._copies]:
-            torch._foreach_copy_(self._copies, live)
-        else:
-            self._copies = [tensor.clone() for tensor in live]
-
-    def restore(self) -> None:
-        for (owner, name), copy in zip(self._saved, self._copies, strict=True):
-            if getattr(getattr(owner, name), "shape", None) == copy.shape:
-                getattr(owner, name).detach().copy_(copy)
-            else:
-                setattr(owner, name, copy.clone())
+_WARNINGS_SHOWN = 10
 
 
 class Stepper:
-    def __init__(self, trainer: "TrainerBase") -> None:
-        self.trainer = trainer
-        cfg, optimizer = trainer.cfg, trainer.optimizer
-        self.accumulate = Accumulator(trainer)
+    """Reads `state`, and never writes it. `signal` tells whether this rank has been asked to stop."""
+
+    def __init__(
+        self,
+        cfg: Any,
+        parallel: Parallel,
+        optimization: Optimization,
+        state: TrainState,
+        signal: Callable[[], int] = int,
+    ) -> None:
+        self.parallel, self.optimization, self.state = parallel, optimization, state
+        self.accumulate = Accumulator(parallel, cfg.seed, signal)
         self.skipped = 0
-        self.never_waits = (
-            bool(optimizer.defaults.get("fused"))
-            and getattr(optimizer, "_step_supports_amp_scaling", False)
-            and trainer.scaler is None
-            and cfg.on_nonfinite == "error"
-        )
-        self._flag = StickyFlag(trainer.device)
-        self._check = GradientCheck(trainer.device, trainer.is_sharded)
-        self._buffers = BufferBackup(trainer.module)
         self._clip, self._skips_faults, self._empties_cache = cfg.clip_grad, cfg.on_nonfinite == "skip", cfg.empty_cache
-        self._has_own_zero_grad = type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
+        self._flag = StickyFlag(parallel.device, parallel.data)
+        self._buffers = BufferBackup(parallel.module)
         self._is_warm = False
 
-    def __call__(self, batches: list[Any]) -> None:
-        trainer = self.trainer
+    def __call__(self, batches: Sequence[MicroBatch], after_backward: Callable[[dict[str, Any]], None]) -> StepResult:
+        """`after_backward` gets the model's outputs, once the gradient is whole and unscaled."""
+        optimizer, scaler = self.optimization.optimizer, self.optimization.scaler
         # The first update is always read: a blocked one would leave a fused optimizer's new state uninitialised.
-        waits = not (self.never_waits and self._is_warm)
-        parameters = [parameter for group in trainer.optimizer.param_groups for parameter in group["params"]]
-        if self._has_own_zero_grad:
-            trainer.optimizer.zero_grad()
-        else:
-            for parameter in parameters:
-                parameter.grad = None
+        sync_free = self._is_warm and not self._skips_faults and torch_compat.can_skip_on_device(optimizer)
+        optimizer.zero_grad()
         if self._buffers.places:
-            if trainer.is_sharded:  # DDP does this itself.
-                broadcast_buffers(trainer.module)
-            if waits or not trainer.is_distributed:
-                self._buffers.save()
-        totals = self.accumulate(batches, trainer.micro_samples, waits)
-        trainer.step_share = trainer.mean_share = totals.share
-        if trainer.scaler is not None:
-            trainer.scaler.unscale_(trainer.optimizer)
-        if totals.correction is not None:
-            self._correct(parameters, totals.correction)
-        trainer.after_backward()
-        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        if self._admit(totals, gradients) if waits else self._admit_on_device(totals, gradients):
-            self._update(parameters)
+            if self.parallel.is_sharded:  # DDP does this itself.
+                self.parallel.broadcast_buffers()
+            self._buffers.save()
+        totals = self.accumulate(batches, self.state.global_step, scaler, sync_free)
+        if scaler is not None:
+            scaler.unscale_(optimizer)
+        if isinstance(totals.correction, Tensor) or totals.correction != 1:
+            _multiply(self._gradients(), totals.correction)
+        after_backward(totals.outputs)
+
+        gradients = self._gradients()
+        result = StepResult(totals.micro_outputs, totals.weight, gradient_norm(gradients, self.parallel.device))
+        # After an fp16 overflow the scheduler must stay, which only the host can see to.
+        if sync_free and scaler is None:
+            result.is_skipped = not self._guard_on_device(totals, result.grad_norm, batches)
         else:
-            self._skip()
-        if trainer.scaler is not None:
-            trainer.scaler.update()
+            result.is_skipped = not self._should_update(totals, result, batches)
+        if result.is_skipped:
+            self._buffers.restore()
+            self.skipped += 1
+        else:
+            self._update(gradients, result.grad_norm)
+        if scaler is not None:
+            scaler.update()
         if self._empties_cache:
             torch.cuda.empty_cache()
+        return result
 
-    def _correct(self, parameters: list[torch.Tensor], correction: Any) -> None:
-        if isinstance(correction, torch.Tensor) or correction != 1:
-            gradients = [
-                p.grad.to_local() if hasattr(p.grad, "to_local") else p.grad for p in parameters if p.grad is not None
-            ]
-            if gradients:
-                torch._foreach_mul_(gradients, correction)
+    def _gradients(self) -> list[Tensor]:
+        return [gradient for parameter in self.optimization.parameters() if (gradient := parameter.grad) is not None]
 
-    def _admit(self, totals: Totals, gradients: list[torch.Tensor]) -> bool:
-        """Whether to update. Every rank holds the same totals and the same flag, so all decide alike."""
-        trainer = self.trainer
+    def _should_update(self, totals: Totals, result: StepResult, batches: Sequence[MicroBatch]) -> bool:
+        """Reads the device. Every rank holds the same totals and the same norm, so all decide alike."""
+        result.is_signalled, scaler = bool(totals.signalled), self.optimization.scaler
         if not totals.count:
             return False
-        loss_is_finite = totals.loss is None or math.isfinite(totals.loss)
-        if loss_is_finite and not self._check.on_host(gradients):
+        loss_is_finite = math.isfinite(totals.loss)
+        if loss_is_finite and math.isfinite(result.grad_norm.item()):
             return True
-        if totals.loss is None:
-            loss_is_finite = self.accumulate.loss_is_finite()
-        if loss_is_finite and trainer.scaler is not None and trainer.scaler.get_scale() > _LEAST_SCALE:
+        if loss_is_finite and scaler is not None and scaler.get_scale() > _LEAST_SCALE:
             return False  # An ordinary fp16 overflow.
-        what, step = "gradient" if loss_is_finite else "loss", trainer.global_step + 1
+        what, step = "gradient" if loss_is_finite else "loss", self.state.global_step + 1
         if not self._skips_faults:
             self._buffers.restore()
-            raise fault(step, what, trainer.sample_ids)
-        if self.skipped < 10 and trainer.is_main:
+            raise fault(step, what, _ids(batches), self.parallel.data)
+        if self.skipped < _WARNINGS_SHOWN and self.parallel.is_main:
             logger.warning(f"The {what} is not finite at step {step}, which is skipped. {SKIPPED_TAG} counts these.")
-        trainer.mean_share = 0
+        result.is_faulty = True
         return False
 
-    def _admit_on_device(self, totals: Totals, gradients: list[torch.Tensor]) -> bool:
-        trainer = self.trainer
-        on_device = isinstance(totals.count, torch.Tensor)
-        if not on_device and not totals.count:
+    def _guard_on_device(self, totals: Totals, norm: Tensor, batches: Sequence[MicroBatch]) -> bool:
+        """Have the optimizer itself leave out a bad or empty step. False if the host knows the step to be empty."""
+        if not isinstance(totals.count, Tensor) and not totals.count:
             return False
-        bad = torch.maximum(self._check.on_device(gradients), (~totals.loss.isfinite()).float())
-        empty = (totals.count == 0).float() if on_device else None
-        if empty is not None:  # A mean over nothing has NaN for a gradient, which is no fault.
+        bad, empty = (~(norm.isfinite() & totals.loss.isfinite())).float(), None
+        if isinstance(totals.count, Tensor):  # A mean over nothing has NaN for a gradient, which is no fault.
+            empty = (totals.count == 0).float()
             bad = bad * (1 - empty)
-        blocked = self._flag.guard(bad, empty, trainer.global_step + 1, trainer.sample_ids)
-        vars(trainer.optimizer).update(grad_scale=None, found_inf=blocked)
+        blocked = self._flag.guard(bad, empty, self.state.global_step + 1, _ids(batches))
+        torch_compat.skip_on_device(self.optimization.optimizer, blocked)
         return True
 
-    def _update(self, parameters: list[torch.Tensor]) -> None:
-        trainer = self.trainer
+    def _update(self, gradients: list[Tensor], norm: Tensor) -> None:
         if self._clip is not None:
-            torch.nn.utils.clip_grad_norm_(parameters, self._clip)
-        shortcuts.step(trainer.optimizer)
+            _multiply(gradients, (self._clip / (norm + 1e-6)).clamp(max=1.0))
+        self.optimization.optimizer.step()
         # A stream may outlast the length that it stated, and `OneCycleLR` refuses to step beyond its end.
-        if trainer.total_steps is None or trainer.global_step < trainer.total_steps:
-            trainer.scheduler.step()
+        if self.state.total_steps is None or self.state.global_step < self.state.total_steps:
+            self.optimization.scheduler.step()
         self._is_warm = True
-
-    def _skip(self) -> None:
-        self._buffers.restore()
-        self.skipped += 1
-        self.trainer.step_skipped = True
-        self.trainer.log({SKIPPED_TAG: self.skipped})
 
     def check(self) -> None:
         """Learn what the device has blocked. All ranks call this together."""
         self.skipped += self._flag.check()
 
     def state_dict(self) -> dict[str, Any]:
-        weighting = {"reference": self.accumulate.reference, "counts_samples": self.accumulate.counts_samples}
-        return {"skipped": self.skipped, "is_warm": self._is_warm, **weighting}
+        return {"skipped": self.skipped, "is_warm": self._is_warm, "reference": self.accumulate.reference}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skipped, self._is_warm = state["skipped"], state["is_warm"]
-        self.accumulate.reference, self.accumulate.counts_samples = state["reference"], state["counts_samples"]
+        self.skipped, self._is_warm, self.accumulate.reference = state["skipped"], state["is_warm"], state["reference"]
+
+
+def _multiply(gradients: list[Tensor], factor: Any) -> None:
+    if gradients:
+        torch_compat.foreach_mul_([local(gradient) for gradient in gradients], factor)
+
+
+def _ids(batches: Sequence[MicroBatch]) -> list[Any]:
+    return [sample for batch in batches for sample in batch.ids]

@@ -12,21 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pimm.datasets.batches import MicroBatch
 from pimm.datasets.collate import build_collate
-from pimm.datasets.evaluation import EvalLoader, batches_of
-from pimm.datasets.nested import map_leaves
+from pimm.datasets.loading.batches import MicroBatch
+from pimm.datasets.loading.evaluation import EvalLoader, batches_of
 from pimm.datasets.transform.points import checked_inverse
 from pimm.engines.data import dataset_of, eval_loader_of
-from pimm.engines.defaults import default_setup, pick_device
 from pimm.engines.device import to_device
+from pimm.engines.setup import default_setup
 from pimm.engines.tested_run import load_tested_model
+from pimm.parallel.parallel import pick_device
 from pimm.utils import comm
-from pimm.utils.cache import write_atomically
 from pimm.utils.class_report import ClassReport
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import write_atomically
 from pimm.utils.logger import get_root_logger
 from pimm.utils.metrics import summarize
+from pimm.utils.nested import map_leaves
 from pimm.utils.registry import Registry
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
 
@@ -77,7 +78,7 @@ class TesterBase:
     def test(self) -> dict[str, float]:
         """`mIoU`, `mAcc` and `allAcc`, or nothing for data without labels. All ranks call this together."""
         self.report, kept = ClassReport(self.cfg.data), []
-        precision = torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype), self.cfg.enable_amp)
+        precision = torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype), bool(self.cfg.eval_amp))
         self.model.eval()
         with preserved_rng(), torch.no_grad(), precision:
             for batch in batches_of(self.test_loader):

@@ -9,7 +9,7 @@ from torch import nn
 
 from pimm.checkpoint.store import BEST, CheckpointStore
 from pimm.checkpoint.weights import find_checkpoint, load_weights, read_weights
-from pimm.engines.folder import read_record
+from pimm.engines.run_dir import read_record
 from pimm.models.builder import MODELS
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError

@@ -2,106 +2,96 @@
 
     before_train
       before_epoch
-        load -> before_step -> run_step -> after_step -> log, save, stop?
-      after_epoch -> log, save, stop?
+        load -> before_step -> run_step -> after_step -> flush, save, stop?
+      after_epoch -> flush, save, stop?
     after_train
     close
 
-`assembly.py` builds the parts, `step.py` is the update, `meetings.py` is "log, save, stop?", and `job.py` opens and
-closes the run's folder.
+`base.py` builds the parts, `services.py` is what hooks see, `step.py` is the update, and `sync.py` decides when to
+flush, save and stop.
 """
 
-from collections.abc import Iterable
+import signal
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from pimm.datasets.batches import Step
+from pimm.checkpoint.store import BEST
+from pimm.datasets.loading.batches import MicroBatch, Step
 from pimm.engines import data
-from pimm.engines.assembly import assemble
-from pimm.engines.calls import HookCalls
-from pimm.engines.counters import DataCounters
-from pimm.engines.device import Uploader
-from pimm.engines.hooks.builder import build_hooks
-from pimm.engines.services import TrainerServices
-from pimm.engines.step import Stepper
+from pimm.engines.base import TrainerParts
+from pimm.engines.signals import Stopped
+from pimm.engines.state import StepResult
+from pimm.engines.step import SKIPPED_TAG
+from pimm.engines.sync import Decision, SavePolicy
 from pimm.models.builder import MODELS
-from pimm.utils import comm
-from pimm.utils.errors import ConfigError
-from pimm.utils.logger import get_root_logger
-from pimm.utils.optimizer import build_optimizer
+from pimm.utils.errors import ConfigError, NoUpdateError
 from pimm.utils.registry import Registry
-from pimm.utils.scheduler import build_scheduler
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at
-from pimm.utils.watchdog import Lane, OperationWatchdog
-from pimm.writers.writer import Writer
 
 TRAINERS = Registry("trainers")
 
+_SLOWDOWN_WORTH_A_WORD = 1.6
 
-class TrainerBase(TrainerServices):
-    """The loop, with its hooks, logs and checkpoints. A subclass builds the parts and defines `run_step`."""
 
-    calls: HookCalls
-    stepper: Stepper
-    counters: DataCounters
-    upload: Uploader
-    watchdog: OperationWatchdog
-    lane: Lane
-    max_iter: int | None
-    is_main: bool
-    is_distributed: bool
+class TrainerBase(TrainerParts):
+    """The loop, with its hooks, logs and checkpoints. A subclass defines the `build_` methods and `run_step`."""
 
-    def __init__(self, cfg: Any) -> None:
-        super().__init__()
-        self.logger = get_root_logger()
-        self.rounds_done = self.steps_in_round = 0
-        self.round_is_closed = True
-        assemble(self, cfg)
-        self._model_seed = derive_seed(self.cfg.seed, "model", comm.get_rank(), 0)
+    _saved_position: tuple[int, int, bool] | None = None
+    _has_advised = False
 
     def train(self) -> None:
         """Train to the end. After saving on a signal it raises `SystemExit`, with 128 plus the signal's number."""
-        if self.job.was_finished:
-            return self.job.leave_finished()
-        with self.job.running():
+        if self._was_finished():
+            self.logger.info(f"The run in {self.cfg.save_path} is finished. To train on, raise epoch or max_iter.")
+            self.calls.close(self.global_step)
+            return self._release()
+        with self._running():
             self.before_train()
-            self.job.restore_optimizer()
-            while not self.cfg.test_only and not (self.round_is_closed and self.is_done()):
+            self._restore_optimizer()
+            while not self.cfg.test_only and not (self.state.round_is_closed and self.is_done()):
                 self.run_epoch()
-            self.job.end_training()
+            self._end_training()
             self.after_train()
 
     def run_epoch(self) -> None:
         self._begin_round()
         self.before_epoch()
-        self.job.restore_hooks()
-        if self.train_loader is not self.feed and self.train_loader is not getattr(self.feed, "loader", None):
-            raise RuntimeError("trainer.train_loader was replaced, which has no effect. Override build_train_loader.")
-        with closing(self.feed.steps(self.epoch, self.steps_in_round)) as steps:
-            while not self.is_done():
-                self.lane.switch("loading")
-                self.step_started = self.lane.current[1]
-                if (step := next(steps, None)) is None:
-                    break
-                self._begin_step(step)
+        self._restore_hooks()
+        with closing(self._steps()) as steps:
+            while not self.is_done() and self._begin_step(steps):
                 self.before_step()
-                self.lr = self.optimizer.param_groups[0]["lr"]
-                seed_all(seed_at(self._model_seed, self.global_step))
+                self._prepare_update()
                 self.run_step()
                 self._count_step()
                 self.after_step()
                 self._end_step()
-            else:
-                if self.steps_in_round != self.feed.steps_per_epoch:
-                    return self._end_round(is_whole=False)
-        self._end_round(is_whole=True)
+                self._act(self.sync.poll(self.global_step), self._best_after_step())
+        is_whole = not self.is_done() or self.state.steps_in_round == self.feed.steps_per_epoch
+        self._end_steps(is_whole)
+        self.after_epoch()
+        self._end_round(is_whole)
+        self.sync.sync_next_step()
+        decision = self.sync.poll(self.global_step)
+        self._act(decision._replace(save=decision.save or self.save_policy is not None), self._names_after_round())
+
+    def _act(self, decision: Decision, names: Sequence[str]) -> None:
+        """Flush, save and stop. A checkpoint that has further `names` is always saved."""
+        if decision.flush:
+            self._flush(decision.data_slowdown)
+        if decision.save or names:
+            self._save(names)
+        if decision.stop:
+            self.checkpointer.wait()
+            name = signal.Signals(decision.stop).name
+            self.logger.info(f"Stopped by {name} after step {self.global_step}, which is saved.")
+            raise Stopped(decision.stop)
 
     def is_done(self) -> bool:
-        if self.max_iter is not None and self.global_step >= self.max_iter:
-            return True
-        return self.stop_reason is not None or (self.max_iter is None and self.rounds_done >= (self.max_epoch or 0))
+        return self.state.is_done()
 
     # The phases. A subclass may extend them.
 
@@ -109,17 +99,19 @@ class TrainerBase(TrainerServices):
         self.calls.run("before_train", self.global_step)
 
     def before_epoch(self) -> None:
-        self.calls.run("before_epoch", self.global_step - self.steps_in_round)
+        self.calls.run("before_epoch", self.global_step - self.state.steps_in_round)
 
     def before_step(self) -> None:
-        if self.calls.phases["before_step"]:
-            self.calls.run("before_step", self.global_step + 1)
+        self.calls.run("before_step", self.global_step + 1)
+
+    def run_step(self) -> None:
+        raise NotImplementedError
 
     def after_backward(self) -> None:
-        if calls := self.calls.phases["after_backward"]:
-            # The optimizer may draw too, and must not notice the hooks.
-            with preserved_rng() if any(call.seed is not None for call in calls) else nullcontext():
-                self.calls.run("after_backward", self.global_step + 1)
+        self.usage.calls_after_backward = True
+        # The optimizer may draw too, and must not notice the hooks.
+        with preserved_rng() if self.calls.draws_in("after_backward") else nullcontext():
+            self.calls.run("after_backward", self.global_step + 1)
 
     def after_step(self) -> None:
         self.calls.run("after_step", self.global_step, then="logging")
@@ -130,91 +122,132 @@ class TrainerBase(TrainerServices):
     def after_train(self) -> None:
         self.calls.run("after_train", self.global_step)
 
-    def register_hooks(self, hooks: Iterable[Any]) -> None:
-        """Append hooks, built or as `dict(type=...)`."""
-        for hook in build_hooks(hooks):
-            hook.trainer = self  # type: ignore[assignment]
-            self.hooks.append(hook)
-        self.calls = HookCalls(self.hooks, self.cfg.seed, self.lane)
-        self.watchdog.patient = self.calls.patient_labels()
-
-    # Bookkeeping.
+    # Between the phases.
 
     def _begin_round(self) -> None:
-        self.epoch, self.start_iter, self.round_is_closed = self.rounds_done, self.steps_in_round, False
+        state = self.state
+        state.round_index, state.round_is_closed, self.start_iter = state.rounds_done, False, state.steps_in_round
         self.comm_info.update(epoch=self.epoch, iter=max(self.start_iter - 1, 0))
         if not self.start_iter:
             self.logs.open_row(self.global_step + 1)
         self.model.train()
 
-    def _begin_step(self, step: Step) -> None:
-        self._micro_batches, self.step_samples, self.micro_samples, batches = step.micro_batches, step.samples, [], []
-        for part in step.micro_batches:
-            self.micro_samples.append(part.samples)
-            batches.append(self.upload(part.data))
-        self.data_time = self.lane.switch("stepping")
+    def _steps(self) -> Any:
+        if self.train_loader is not self._given_loader:
+            raise RuntimeError("trainer.train_loader was replaced, which has no effect. Override build_train_loader.")
+        return self.feed.steps(self.epoch, self.state.steps_in_round)
+
+    def _begin_step(self, steps: Any) -> bool:
+        """Take the next step's batches. False at the end of the round."""
+        self.timer.switch("loading")
+        self.step_started = self.timer.current[1]
+        step: Step | None = next(steps, None)
+        if step is None:
+            return False
+        self.step_data, self.step_result = step, StepResult()
+        self.comm_info.begin_step(step.micro_batches, self.stepper.accumulate.upload)
+        self.comm_info["iter"] = self.state.steps_in_round
+        self.data_time = self.timer.switch("stepping")
         self.logs.open_row(self.global_step + 1)
         if step.events:
             self.counters.add(step.events)
         if step.figures:
-            self.logs.row.update(step.figures)
-        info = self.comm_info
-        info["iter"], info["input_dict"], info["micro_batches"] = self.steps_in_round, batches[0], batches
-        self._first_batch = batches[0]
-        self.step_skipped = False
+            self.log(step.figures)
+        return True
+
+    @cached_property
+    def _model_seed(self) -> int:
+        return derive_seed(self.cfg.seed, "model", self.parallel.data_rank, 0)
+
+    def _prepare_update(self) -> None:
+        self.comm_info.pop("model_output_dict", None)  # The last step's outputs need not outlive it.
+        self.lr = self.optimizer.param_groups[0]["lr"]
+        self.parallel.begin_step()
+        seed_all(seed_at(self._model_seed, self.global_step))
 
     def _count_step(self) -> None:
-        self.global_step += 1
-        self.steps_in_round += 1
-        self.updates += not self.step_skipped
-        self.samples_seen += self.step_samples
+        self.usage.check_step(self.comm_info.reads, len(self.step_data.micro_batches), self.calls)
+        self.state.count_step(self.step_data.samples, self.step_result.is_skipped)
 
     def _end_step(self) -> None:
         self.logs.end_line(self.comm_info["iter_info"])
         self.comm_info["iter_info"] = ""
-        self.meetings.after_step()
+        if self.step_result.is_signalled:
+            self.sync.sync_next_step()
+
+    def _end_steps(self, is_whole: bool) -> None:
+        if self.state.steps_in_round == 0 and is_whole:
+            raise ConfigError(f"The training data gave no batch in round {self.epoch + 1}.")
+        self.timer.switch("logging")
+        self.flush_pending()
 
     def _end_round(self, is_whole: bool) -> None:
-        """A round that `max_iter` or a hook cut short keeps its position, so that a longer run can go on inside it."""
-        if self.steps_in_round == 0 and is_whole:
-            raise ConfigError(f"The training data gave no batch in round {self.epoch + 1}.")
-        self.lane.switch("logging")
-        self.after_epoch()
-        self.round_is_closed = True
+        self.state.close_round(is_whole)
+        self.log(self.counters.tags() | ({SKIPPED_TAG: self.stepper.skipped} if self.stepper.skipped else {}))
         if is_whole:
-            self.rounds_done, self.steps_in_round, self.start_iter = self.rounds_done + 1, 0, 0
+            self.start_iter = 0
             self.storage.reset_histories()
         if self.cfg.empty_cache_per_epoch:
             torch.cuda.empty_cache()
-        self.meetings.after_epoch()
+        self.usage.check_results(self.hooks, self.save_policy is not None, self.run_dir.path)
 
-    # What a subclass defines.
+    def _end_training(self) -> None:
+        """Wait for pending checkpoints. Later signals exit at once, and a resume runs `after_train` again."""
+        self._restore_hooks()
+        self.timer.switch("saving")
+        self.wait_for_checkpoints()
+        never_updated = not self.state.updates or self.stepper.skipped == self.global_step
+        if self.global_step and never_updated and not self.cfg.test_only:
+            raise NoUpdateError(
+                f"None of the {self.global_step} steps updated the weights. Each was skipped, for a loss_count of 0, "
+                "a value that is not finite or an fp16 overflow. Check the labels, ignore_index and the loss."
+            )
+        if self.parallel.is_distributed:  # The other ranks may be anywhere, so there is no closing together.
+            self.signals.uninstall()
+        else:
+            self.signals.stop_at_once()
 
-    def run_step(self) -> None:
-        raise NotImplementedError
+    # Flushing and saving.
 
-    def build_model(self) -> torch.nn.Module:
-        raise NotImplementedError
+    def _flush(self, data_slowdown: float) -> None:
+        self.flush_pending()
+        self.run_log.record_if_due(self.calls)
+        if data_slowdown >= _SLOWDOWN_WORTH_A_WORD and self.parallel.is_main and not self._has_advised:
+            self._has_advised, share = True, 1 - 1 / data_slowdown
+            self.logger.warning(f"{share:.0%} of the time goes on waiting for data. {self.feed.remedy(data_slowdown)}")
 
-    def build_train_loader(self) -> Any:
-        raise NotImplementedError
+    def _has_improved(self) -> bool:
+        if (value := self.best.judge(self.best_metric_value)) is not None:
+            self.best_metric_value = value
+        return value is not None and self.save_policy is not None
 
-    def build_val_loader(self) -> Any:
-        return None
+    def _best_after_step(self) -> Sequence[str]:
+        if not (self.best.is_new() and self._has_improved()):
+            return ()
+        if self.best.is_shared or self.parallel.is_sharded or not self.parallel.is_distributed:
+            return [BEST]
+        self.checkpointer.save_weights([BEST], self.save_policy.keep_last)  # The other ranks may not know of it.
+        return ()
 
-    def build_optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.cfg.optimizer, self.module, self.cfg.param_dicts)
+    def _names_after_round(self) -> Sequence[str]:
+        is_new, self.best_metric_value = self.best.share(self.best_metric_value)
+        names = [BEST] if is_new and self._has_improved() else []
+        every, rounds = self.save_policy and self.save_policy.save_freq, self.state.rounds_done
+        return [*names, f"epoch_{rounds}"] if every and self.start_iter == 0 and rounds % every == 0 else names
 
-    def build_scheduler(self) -> Any:
-        return build_scheduler(self.cfg.scheduler, self.optimizer, self.total_steps)
-
-    def build_scaler(self) -> Any:
-        return (
-            torch.amp.GradScaler(self.device.type) if self.cfg.enable_amp and self.cfg.amp_dtype == "float16" else None
-        )
-
-    def build_writer(self) -> Any:
-        return Writer(self.logs) if self.is_main else None
+    def _save(self, names: Sequence[str]) -> None:
+        position = (self.global_step, self.state.rounds_done, self.state.round_is_closed)
+        if position == self._saved_position and not names:
+            return
+        outer = self.timer.current[0]
+        self.timer.switch("saving")
+        self.flush_pending()
+        self.parallel.check_replicas()
+        self.checkpointer.shared_hooks = [name for name, hook in self.calls.hooks.items() if hook.shared_state]
+        self.checkpointer.save(self.facts, names, (self.save_policy or SavePolicy()).keep_last, self.logs.mark())
+        self._saved_position = position
+        self.sync.note_save()
+        self.timer.switch(outer)
 
 
 @TRAINERS.register_module(["DefaultTrainer", "Trainer"])
@@ -222,12 +255,16 @@ class Trainer(TrainerBase):
     """Trains `cfg.model` on `cfg.data.train`."""
 
     def run_step(self) -> None:
-        batches = self.comm_info["micro_batches"]
-        if self.comm_info["input_dict"] is not self._first_batch:  # A hook has replaced it.
-            batches[0] = self.comm_info["input_dict"]
-        if self.calls.phases["before_step"]:
-            batches = self.to_device(batches)
-        self.stepper(batches)
+        loaded = self.step_data.micro_batches
+        pairs = zip(self.comm_info.batches(), loaded, strict=False)  # A hook may have dropped some.
+        batches = [MicroBatch(data, own.ids, own.samples) for data, own in pairs]
+        self.step_result = self.stepper(batches, self._after_backward)
+        if self.step_result.is_skipped:
+            self.log({SKIPPED_TAG: self.stepper.skipped})
+
+    def _after_backward(self, outputs: dict[str, Any]) -> None:
+        self.comm_info["model_output_dict"] = outputs
+        self.after_backward()
 
     def build_model(self) -> torch.nn.Module:
         model = MODELS.build(self.cfg.model, where="model")
@@ -236,7 +273,7 @@ class Trainer(TrainerBase):
         return model
 
     def build_train_loader(self) -> Any:
-        return data.train_loader_of(self.cfg, data.dataset_of(self.cfg, "train", self.module), self.device)
+        return data.train_loader_of(self.cfg, data.dataset_of(self.cfg, "train", self.module), self.parallel)
 
     def build_val_loader(self) -> Any:
         if self.cfg.evaluate and self.cfg.data.get("val") is not None:

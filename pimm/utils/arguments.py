@@ -24,17 +24,6 @@ def is_builtin(target: Any) -> bool:
     return (getattr(target, "__module__", None) or "").startswith("pimm.")
 
 
-def own_code(cls: type) -> set[Any]:
-    """The names and constants in the methods of a user's class, by which pimm guesses what it does."""
-    members = (member for base in cls.__mro__ if not is_builtin(base) for member in vars(base).values())
-    codes, found = [member.__code__ for member in members if isinstance(member, types.FunctionType)], set()
-    while codes:
-        code = codes.pop()
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        found |= {*code.co_names, *code.co_consts}
-    return found
-
-
 def parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
     """The keyword parameters of `target`, and whether it may accept others too.
 

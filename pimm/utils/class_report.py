@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -35,9 +35,9 @@ class ClassReport:
         self.counts = counts if self.counts is None else self.counts + counts
         return counts
 
-    def join_ranks(self) -> None:
+    def join_ranks(self, all_gather: Callable[[Any], list[Any]] = comm.all_gather) -> None:
         """All ranks call this together, once, after their last `add`."""
-        parts = [counts for counts in comm.all_gather(self.counts) if counts is not None]
+        parts = [counts for counts in all_gather(self.counts) if counts is not None]
         self.counts = torch.stack(parts).sum(dim=0) if parts else None
 
     def figures(self) -> dict[str, float]:

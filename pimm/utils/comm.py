@@ -5,9 +5,12 @@ All ranks must call the exchanging functions together. Host values travel over g
 
 import os
 import secrets
+import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -40,13 +43,45 @@ def is_main_process() -> bool:
     return get_rank() == 0
 
 
+def join(backend: str, timeout: timedelta) -> None:
+    """Connect to the ranks that the environment names, with gloo beside `backend` for host values."""
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        _choose_gloo_interface(store, is_last=rank == size - 1)
+        dist.init_process_group(
+            backend, timeout=timeout, store=dist.PrefixStore("pimm", store), rank=rank, world_size=size
+        )
+        host_group(timeout.total_seconds())
+    except RuntimeError as error:
+        first = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        raise RuntimeError(
+            f"Rank {os.environ.get('RANK')} could not connect to the other ranks through {first}. If they are running, "
+            f"set GLOO_SOCKET_IFNAME to the network interface that joins the machines. torch says: {error}"
+        ) from error
+
+
+def _choose_gloo_interface(store: Any, is_last: bool) -> None:
+    """Take the network interface on the route to rank 0's machine, at the address by which the last rank knows it.
+
+    Left to itself, gloo listens at the address of the host's name, which on many systems is loopback.
+    """
+    port = int(os.environ["MASTER_PORT"])
+    if is_last:
+        store.set("first machine", socket.getaddrinfo(os.environ["MASTER_ADDR"], port)[0][4][0])
+    family, _, _, _, first = socket.getaddrinfo(store.get("first machine").decode(), port)[0]
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(first)  # Sends nothing.
+        for name, links in psutil.net_if_addrs().items():
+            if any(link.address == probe.getsockname()[0] for link in links):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
 def host_group(timeout: float = 1800) -> Any:
     """A gloo group of all ranks. The first call makes it, with `timeout` in seconds."""
     global _host_group
     world = dist.group.WORLD
     if _host_group[0] is not world:
-        is_gloo = dist.get_backend() == "gloo"
-        _host_group = (world, world if is_gloo else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
+        _host_group = (world, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
     return _host_group[1]
 
 

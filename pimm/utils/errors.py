@@ -1,7 +1,8 @@
 """The errors that pimm raises on purpose, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from types import ModuleType
 
@@ -22,6 +23,10 @@ class NonFiniteError(FloatingPointError):
     """A loss or a gradient is NaN or infinite."""
 
 
+class NoUpdateError(RuntimeError):
+    """A run came to its end, and every step was skipped."""
+
+
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name most like `name`, ignoring case, if any is alike enough."""
     by_lower = {str(option).lower(): str(option) for option in known}
@@ -33,6 +38,22 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """` Did you mean 'x'?`, or nothing."""
     match = closest(name, known)
     return f" Did you mean {match!r}?" if match else ""
+
+
+def some(items: Sequence[str], limit: int = 3) -> str:
+    """`a, b, c and 5 more`."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note(note)`, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+def format_error(error: BaseException) -> str:
+    """The traceback, with the error's notes on Python 3.10 too."""
+    text = "".join(traceback.format_exception(error)).rstrip()
+    return "\n".join([text, *(note for note in getattr(error, "__notes__", ()) if note not in text)])
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

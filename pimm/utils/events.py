@@ -16,6 +16,13 @@ def get_event_storage() -> "EventStorage":
     return _current[-1]
 
 
+def is_scalar(value: Any) -> bool:
+    """Whether `value` is one real number, in Python, NumPy or torch."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return isinstance(value, int | float) or (getattr(value, "size", None) == 1 and value.dtype.kind in "biuf")
+
+
 def to_numbers(values: Sequence[Any]) -> list[Any]:
     """`values` with each one-element tensor replaced by its number, in one transfer per device and dtype."""
     result = list(values)
@@ -25,7 +32,7 @@ def to_numbers(values: Sequence[Any]) -> list[Any]:
             if value.numel() == 1:
                 places[value.device, value.dtype].append(index)
             else:
-                result[index] = value.double().cpu().numpy()
+                result[index] = value.cpu().double().numpy()
     for indices in places.values():
         numbers = torch.stack([result[index].reshape(()) for index in indices]).tolist()
         for index, number in zip(indices, numbers, strict=True):
@@ -57,7 +64,7 @@ class History:
             # Copied, because the caller may go on to change an array or a tensor in place.
             self._pending += [_snapshot(value), _snapshot(n)]
 
-    def settle(self) -> "History":
+    def materialize(self) -> "History":
         """Fold in the values that wait. They are added in order, so the sum does not depend on when this happens."""
         if self._pending:
             numbers, self._pending = to_numbers(self._pending), []
@@ -70,20 +77,20 @@ class History:
 
     @property
     def val(self) -> Any:
-        return self.settle()._val
+        return self.materialize()._val
 
     @property
     def total(self) -> Any:
-        return self.settle()._total
+        return self.materialize()._total
 
     @property
     def count(self) -> Any:
-        return self.settle()._count
+        return self.materialize()._count
 
     @property
     def avg(self) -> Any:
         if self._pending:
-            self.settle()
+            self.materialize()
         return self._total / self._count if self._count else 0
 
 
@@ -124,10 +131,10 @@ class EventStorage:
         for history in self._histories.values():
             history.reset()
 
-    def settle(self) -> None:
+    def materialize(self) -> None:
         """Convert the tensors that wait, which keeps memory flat."""
         for history in self._histories.values():
-            history.settle()
+            history.materialize()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: [history.val, history.total, history.count] for name, history in self._histories.items()}
@@ -144,3 +151,13 @@ class EventStorage:
 
     def __exit__(self, *exception: object) -> None:
         _current.remove(self)
+
+
+def pooled(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One `EventStorage` state from those of all ranks. It keeps the mean over the ranks, whatever their new number."""
+    sums: dict[str, list[Any]] = {}
+    for state in states:
+        for name, (last, total, count) in state.items():
+            entry = sums.setdefault(name, [last, 0, 0])
+            entry[1:] = entry[1] + total, entry[2] + count
+    return {name: [last, total / len(states), count / len(states)] for name, (last, total, count) in sums.items()}

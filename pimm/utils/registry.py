@@ -11,7 +11,7 @@ from typing import Any
 import mmengine.registry
 
 from pimm.utils.arguments import argument_problems, is_builtin, parameters
-from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.errors import ConfigError, add_note, suggest
 
 logger = logging.getLogger("pimm")
 
@@ -149,7 +149,7 @@ class Registry(mmengine.registry.Registry):
         except Exception as error:
             if _blames_config(target, error):
                 raise _PlacedError(f"{where} ({type_name(cfg)}): {error}") from error
-            error.add_note(f"Raised while building {where} ({type_name(cfg)}).")
+            add_note(error, f"Raised while building {where} ({type_name(cfg)}).")
             raise
 
     def _discover(self) -> None:

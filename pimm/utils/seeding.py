@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,7 @@ import torch
 _MASK = 2**63 - 1
 _STRIDE = 0x1E3779B97F4A7C15  # Odd, so 2**32 consecutive positions differ in the 32 bits that torch keeps.
 
-seed_torch = torch.default_generator.manual_seed
-_device_generators: list[torch.Generator] = []
+_accelerators: list[Any] = []  # Such as `torch.cuda`.
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -31,42 +31,35 @@ def derive_generator(*parts: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 
-def seed_numpy(seed: int) -> None:
-    # NumPy and torch share one algorithm, so the same number would give them the same draws.
-    np.random.seed((seed ^ 0x5BD1E995) & 0xFFFFFFFF)
-
-
 def seed_host(seed: int) -> None:
     """Seed the global generators of Python, NumPy and torch on the CPU. Safe in a loader worker."""
     random.seed(seed)
-    seed_numpy(seed)
-    seed_torch(seed)
+    # NumPy and torch share one algorithm, so the same number would give them the same draws.
+    np.random.seed((seed ^ 0x5BD1E995) & 0xFFFFFFFF)
+    torch.default_generator.manual_seed(seed)
 
 
 def seed_all(seed: int) -> None:
     """`seed_host`, and the generator of the device in use."""
     seed_host(seed)
-    for generator in _device_generators:
-        generator.manual_seed(seed)
+    for accelerator in _accelerators:
+        accelerator.manual_seed(seed)
 
 
 def track_device(device: torch.device) -> None:
-    """Make `seed_all` and `preserved_rng` cover this device."""
-    _device_generators.clear()
-    if device.type == "cuda":
-        torch.cuda.init()
-        _device_generators.append(torch.cuda.default_generators[device.index or 0])
+    """Make `seed_all` and `preserved_rng` cover this device, which must be the current one of its type."""
+    _accelerators[:] = [] if device.type == "cpu" else [torch.get_device_module(device)]
 
 
 @contextmanager
 def preserved_rng() -> Iterator[None]:
     """Put the global generators back as they were, whatever the block draws or seeds."""
-    generators = [torch.default_generator, *_device_generators]
-    python, numpy, states = random.getstate(), np.random.get_state(), [g.get_state() for g in generators]
+    owners = [torch, *_accelerators]
+    python, numpy, states = random.getstate(), np.random.get_state(), [owner.get_rng_state() for owner in owners]
     try:
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        for owner, state in zip(owners, states, strict=True):
+            owner.set_rng_state(state)

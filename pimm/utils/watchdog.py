@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -13,14 +13,14 @@ from pimm.utils import comm
 logger = logging.getLogger("pimm")
 
 
-class Lane:
+class PhaseTimer:
     """What one thread is doing. `switch` is cheap enough to call several times a step."""
 
     def __init__(self, timings: dict[str, list[float]]) -> None:
         self.thread = threading.get_ident()
         self.current: tuple[str | None, float] = (None, 0.0)
         self.reported: tuple[object, float] = (None, 0.0)
-        self._timings = timings
+        self.timings = timings
 
     def switch(self, label: str | None) -> float:
         """End the current operation and begin `label`, or nothing. Returns the seconds that the last one took."""
@@ -29,7 +29,7 @@ class Lane:
         self.current = (label, now)
         seconds = now - start
         if previous is not None:
-            timing = self._timings.get(previous) or self._timings.setdefault(previous, [0, 0.0, 0.0])
+            timing = self.timings.get(previous) or self.timings.setdefault(previous, [0, 0.0, 0.0])
             timing[0] += 1
             timing[1] += seconds
             if seconds > timing[2]:
@@ -53,51 +53,52 @@ class OperationWatchdog:
         self.name = name
         self.timings: dict[str, list[float]] = {}
         #: Labels that are timed, and may take as long as they like.
-        self.patient: set[str] = set()
-        self._lanes: list[Lane] = []
+        self.unwatched_labels: set[str] = set()
+        #: For a label, what to add to its warning, such as where a worker is stuck.
+        self.details: dict[str, Callable[[], str]] = {}
+        self._timers: list[PhaseTimer] = []
         self._last_summary = perf_counter()
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def lane(self) -> Lane:
-        """A lane for the calling thread, watched until `close`."""
-        lane = Lane(self.timings)
+    def timer(self) -> PhaseTimer:
+        """A timer for the calling thread, watched until `close`."""
+        timer = PhaseTimer(self.timings)
         with self._lock:
-            self._lanes.append(lane)
+            self._timers.append(timer)
             if self._thread is None:
                 self._closed.clear()
                 self._thread = threading.Thread(target=self._patrol, name=f"pimm-{self.name}", daemon=True)
                 self._thread.start()
-        return lane
+        return timer
 
     @contextmanager
     def watch(self, label: str, verbose_first_n: int = 0) -> Iterator[None]:
         """Watch the block. The first `verbose_first_n` timings of `label` are logged."""
-        lane = self.lane()
-        lane.switch(label)
+        timer = self.timer()
+        timer.switch(label)
         try:
             yield
         finally:
-            seconds = lane.switch(None)
+            seconds = timer.switch(None)
             with self._lock:
-                self._lanes.remove(lane)
+                self._timers.remove(timer)
             if self.timings[label][0] <= verbose_first_n:
                 logger.info(f"{self.name}: {label} took {seconds:.3f} s")
 
     def inspect(self) -> None:
         """Report what is due now. The watchdog's thread calls this."""
         now = perf_counter()
-        for lane in list(self._lanes):
-            label, start = operation = lane.current
-            limit = 2 * lane.reported[1] if lane.reported[0] is operation else self.warning_threshold
-            if label is not None and label not in self.patient and now - start > limit:
-                lane.reported = (operation, now - start)
-                frame = sys._current_frames().get(lane.thread)
+        for timer in list(self._timers):
+            label, start = operation = timer.current
+            limit = 2 * timer.reported[1] if timer.reported[0] is operation else self.warning_threshold
+            if label is not None and label not in self.unwatched_labels and now - start > limit:
+                timer.reported = (operation, now - start)
+                frame = sys._current_frames().get(timer.thread)
                 stack = "".join(traceback.format_stack(frame)).rstrip() if frame else "(the thread has ended)"
-                logger.warning(
-                    f"{self.name}: {label} on rank {comm.get_rank()} has run for {now - start:.1f} s, at:\n{stack}"
-                )
+                warning = f"{self.name}: {label} on rank {comm.get_rank()} has run for {now - start:.1f} s, at:"
+                logger.warning(f"{warning}\n{stack}\n{self.details.get(label, str)()}".rstrip())
         if now - self._last_summary >= self.verbose_interval and self.timings:
             self._last_summary = now
             parts = [

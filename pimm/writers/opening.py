@@ -1,13 +1,13 @@
 """Connects a run's buffer to its files and to W&B, on rank 0."""
 
 import logging
-import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pimm.config.dump import jsonable, portable
+from pimm.utils.errors import format_error
 from pimm.utils.logger import handler, printable
 from pimm.writers.buffer import LogBuffer
 from pimm.writers.console import Console, Progress
@@ -55,7 +55,7 @@ def close_logs(buffer: LogBuffer, error: BaseException | None) -> None:
     dispatcher, buffer.dispatcher = buffer.dispatcher, None
     try:
         if dispatcher is not None:
-            dispatcher.close(None if error is None else printable("".join(traceback.format_exception(error)).rstrip()))
+            dispatcher.close(None if error is None else printable(format_error(error)))
     finally:
         handler.route, handler.started = None, False
         handler.early.clear()

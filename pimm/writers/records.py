@@ -4,13 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Weighted(NamedTuple):
-    """A rank's figure, with its weight in the mean over ranks."""
-
-    value: Any
-    weight: Any
-
-
 @dataclass(slots=True)
 class Row:
     """One step's values, as Python numbers. `aside` came from `writer.add_*`, whose step TensorBoard has kept."""

@@ -7,7 +7,6 @@ import torch
 
 from pimm.utils import comm
 from pimm.utils.events import to_numbers
-from pimm.writers.records import Weighted
 
 
 class RowReducer:
@@ -17,10 +16,9 @@ class RowReducer:
         self._columns: dict[str, int] = {}
 
     def reduce(self, rows: list[dict[str, Any]], alone: bool = False) -> list[dict[str, Any]]:
-        """Each tag's mean over the ranks that logged it, as a Python number."""
+        """From each tag's (value, weight), its mean over the ranks that logged it, as a Python number."""
         places = [(index, tag) for index, row in enumerate(rows) for tag in row]
-        pairs = [value if type(value) is Weighted else (value, 1) for row in rows for value in row.values()]
-        numbers = to_numbers([number for pair in pairs for number in pair])
+        numbers = to_numbers([number for row in rows for pair in row.values() for number in pair])
         values, weights = numbers[::2], numbers[1::2]
         reduced: list[dict[str, Any]] = [{} for _ in rows]
         if alone or comm.get_world_size() == 1:

@@ -19,6 +19,7 @@ from pimm.writers import media as encode
 from pimm.writers.records import Media, Row, Sink
 
 PATTERN = "events.out.tfevents.*"
+OWN_PATTERN = "events.out.tfevents.*.pimm.*"
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _pack_crc = struct.Struct("<I").pack
 _pack_time = struct.Struct("<Bd").pack
@@ -91,7 +92,8 @@ class TensorBoardSink(Sink):
         self.file = open(self.path, "ab")  # noqa: SIM115
         self._write(_event(time.time(), 0, b"\x1a\x0dbrain.Event:2"))
         if purge_from is not None:  # `session_log { status: START }` tells readers to forget the steps from here on.
-            self._write(_event(time.time(), purge_from, b"\x3a\x02\x08\x01"))
+            # Twice, because TensorBoard's Python reader takes the first that it meets for the start of the run.
+            self._write(_event(time.time(), purge_from, b"\x3a\x02\x08\x01") * 2)
 
     def _write(self, data: bytes) -> None:
         self.file.write(data)

@@ -52,6 +52,7 @@ class Writer:
 
     def flush(self) -> None:
         """Write what has been handed on. The open row follows when its step is over."""
+        self._buffer.hand_on_media()
         if self._buffer.dispatcher is not None:
             self._buffer.dispatcher.drain()
 

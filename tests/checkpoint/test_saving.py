@@ -14,7 +14,7 @@ from pimm.checkpoint import saver
 from pimm.checkpoint.files import read_file, verify_file, write_file
 from pimm.checkpoint.format import decode
 from pimm.checkpoint.snapshot import Snapshotter
-from pimm.engines import saving
+from pimm.engines import sync
 from pimm.utils.errors import CheckpointError
 from tests.support import assert_same, hooks, train
 
@@ -35,7 +35,7 @@ def test_which_files_are_kept(tmp_path):
     assert (tmp_path / "model/model_last.pth").samefile(tmp_path / "model/step_12.pth")
     last, best = (torch.load(tmp_path / f"model/model_{name}.pth", weights_only=True) for name in ("last", "best"))
     assert {"optimizer", "scheduler", "scaler"} < set(last)
-    assert (last["epoch"], last["global_step"], last["format_version"], last["best_metric_value"]) == (4, 12, 1, 0)
+    assert (last["epoch"], last["global_step"], last["format_version"], last["best_metric_value"]) == (4, 12, 2, 0)
     assert_same(last["state_dict"], trainer)
     assert_same(best["state_dict"], train(tmp_path / "short", max_iter=4))
 
@@ -47,7 +47,7 @@ def test_saving_by_the_clock(tmp_path, monkeypatch):
         def after_step(self):
             Minute.now += 60
 
-    monkeypatch.setattr(saving, "monotonic", lambda: Minute.now)
+    monkeypatch.setattr(sync, "perf_counter", lambda: Minute.now)
     train(tmp_path, batch_size=2, epoch=1, hooks=hooks(dict(type=Minute), every_n_minutes=2, keep_last=9))
     assert names(tmp_path) == ["model_last.pth", "step_2.pth", "step_4.pth", "step_6.pth"]
 

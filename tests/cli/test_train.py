@@ -65,7 +65,7 @@ def test_a_run_and_its_folder(capsys):
     assert main(words) == 0 and len(rows("my run")) == 9
     assert "--logdir 'my run'" in capsys.readouterr().out.splitlines()[-1]
     record = json.loads(Path("my run/run.json").read_text())
-    assert (record["format_version"], record["status"], record["step"], record["threads"]) == (1, "finished", 9, 1)
+    assert (record["format_version"], record["status"], record["step"], record["threads"]) == (2, "finished", 9, 1)
     assert main([*words, "resume=True"]) == 0 and "is finished" in capsys.readouterr().out
 
 

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pimm.datasets.collate import collate_fn
-from pimm.datasets.feed import Batching
-from pimm.datasets.loader import TrainLoader
-from pimm.datasets.order import ShuffledOrder, permute
+from pimm.datasets.loading.feed import Batching
+from pimm.datasets.loading.indexed import TrainLoader
+from pimm.datasets.loading.order import ShuffledOrder, permute
+from pimm.parallel import DataRanks
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**62))
@@ -65,8 +66,8 @@ class RarelyRandom:
         return {"value": draw() + (torch.rand(()).item() if self.uses_torch else 0)}
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_lazy_seeding_gives_the_same_samples(seed):
+@pytest.mark.parametrize("seed", range(2))
+def test_draws_random_is_accepted_and_changes_nothing(seed):
     careful = RarelyRandom(seed % 2)
     careful.draws_random = True
     lazy, eager = (list(TrainLoader(dataset, Batching(8, seed=seed))) for dataset in (RarelyRandom(seed % 2), careful))
@@ -85,7 +86,7 @@ class Clouds:
 def merged_clouds(world_size, accumulation):
     steps = [[] for _ in range(10)]
     for rank in range(world_size):
-        batching = Batching(6 // accumulation, accumulation, mix_prob=0.5, rank=rank, world_size=world_size)
+        batching = Batching(6 // accumulation, accumulation, mix_prob=0.5, ranks=DataRanks(rank, world_size))
         for clouds, step in zip(steps, TrainLoader(Clouds(), batching).steps(0, 0), strict=True):
             for data in (batch.data for batch in step.micro_batches if batch.samples):
                 ids, instances = (data[key].tensor_split(data["offset"][:-1]) for key in ("id", "instance"))

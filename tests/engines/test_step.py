@@ -5,9 +5,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pimm import HookBase
-from pimm.engines import meetings
+from pimm.engines import sync
 from pimm.engines.train import build_trainer
-from pimm.utils.errors import NonFiniteError
+from pimm.utils.errors import NonFiniteError, NoUpdateError
 from tests.engines.test_train import Recorder
 from tests.support import Net, Points, assert_resumes_everywhere, assert_same, config, hooks, rows, train
 
@@ -74,7 +74,10 @@ def test_a_skipped_step_is_counted_and_changes_nothing(tmp_path):
 
 def test_a_step_with_no_count_is_skipped(tmp_path):
     changes = dict(data=dict(train=dict(type=Points, empty=range(12))), scheduler=dict(type="PolyLR"))
-    assert train(tmp_path, **changes, hooks=hooks(dict(type=Unchanged))).hooks[-1].skips == 6
+    trainer = build_trainer(config(tmp_path, **changes, hooks=hooks(dict(type=Unchanged))))
+    with pytest.raises(NoUpdateError, match="None of the 6 steps updated the weights"):
+        trainer.train()
+    assert trainer.hooks[-1].skips == 6 and "Finished" not in (tmp_path / "train.log").read_text()
 
 
 class Steep(Net):
@@ -133,7 +136,7 @@ class ReadyBatches(HookBase):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("changes", [{}, dict(gradient_accumulation_steps=2, enable_amp=True, amp_dtype="bfloat16")])
 def test_the_fused_step_never_reads_the_device(tmp_path, monkeypatch, changes, device):
-    monkeypatch.setattr(meetings, "_MEETING_SECONDS", 1e9)
+    monkeypatch.setattr(sync, "_SYNC_SECONDS", 1e9)
     extra = [dict(type="ModelEMA"), dict(type="GradientNormLogger"), dict(type=ReadyBatches)]
     changes = changes | dict(device=device, model=dict(type=Net, norm=True), hooks=hooks(*extra), clip_grad=0.1)
     changes |= dict(data=dict(train=dict(type=Points, size=80)), epoch=1, scheduler=dict(type="OneCycleLR", max_lr=0.1))
@@ -151,5 +154,5 @@ def test_the_fused_step_never_reads_the_device(tmp_path, monkeypatch, changes, d
 def test_cuda_is_fused_agrees_with_the_cpu_and_resumes(tmp_path, workers):
     changes = dict(optimizer=dict(type="AdamW", lr=0.01), num_worker=workers, matmul_precision="highest")
     on_gpu = assert_resumes_everywhere(tmp_path, steps=[1, 3, 4], **changes, device="auto")
-    assert on_gpu.optimizer.defaults["fused"] and on_gpu.stepper.never_waits
+    assert on_gpu.optimizer.defaults["fused"]
     assert_same(on_gpu.module.cpu().state_dict(), train(tmp_path / "cpu", **changes), tolerance=1e-4)

@@ -145,7 +145,8 @@ def test_rows_reach_the_disk_from_another_thread_while_training(tmp_path, monkey
 
     class Waits(HookBase):
         def before_step(self):
-            if self.trainer.global_step == 1:
+            self.trainer.sync.sync_next_step()
+            if self.trainer.global_step == 2:
                 assert written.wait(30)
                 self.seen = rows(tmp_path)
 

@@ -16,7 +16,7 @@ from pimm.datasets.multimodal.processors import build_processor
 from pimm.datasets.multimodal.records import is_shard_record, parse_shard_record
 from pimm.datasets.multimodal.samples import ImageTextRawBatch, ImageTextSample, PackedImageTextSample
 from pimm.datasets.packing.packer import greedy_knapsack
-from pimm.utils.errors import ConfigError
+from pimm.utils.errors import ConfigError, add_note
 
 logger = logging.getLogger("pimm")
 
@@ -128,7 +128,7 @@ class MultiModalTaskEncoder(TokenCollator):
         try:
             return self.encoders[name].encode(sample, blank)
         except Exception as error:
-            error.add_note(f"Raised while encoding sample {key!r}.")
+            add_note(error, f"Raised while encoding sample {key!r}.")
             raise
 
     def prepare(self, sample: Any) -> ImageTextSample:

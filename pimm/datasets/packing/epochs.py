@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pimm.datasets.order import Order, ShuffledOrder, permutation
+from pimm.datasets.loading.order import Order, ShuffledOrder, permutation
 from pimm.datasets.packing.packer import CHUNK, Histogram, chunks
 from pimm.utils.errors import ConfigError
 from pimm.utils.seeding import derive_seed

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from pimm.datasets import tally
 from pimm.datasets.packing.fingerprint import OpaqueError, fingerprint
 from pimm.datasets.packing.formats import SampleFormat
-from pimm.datasets.samples import sample_name
+from pimm.datasets.protocol import sample_name
 from pimm.utils import comm
 from pimm.utils.cache import cache_dir, write_atomically
 from pimm.utils.errors import ConfigError, SampleError

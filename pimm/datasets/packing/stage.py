@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from pimm.datasets import tally
-from pimm.datasets.batches import Stream
 from pimm.datasets.collate import collate_fn
-from pimm.datasets.order import ShuffledOrder
+from pimm.datasets.loading.batches import Stream
+from pimm.datasets.loading.order import ShuffledOrder
 from pimm.datasets.packing.epochs import DROPPED, PackedOrder
 from pimm.datasets.packing.formats import SampleFormat
 from pimm.datasets.packing.lengths import FAILED, ceiling, measure_lengths
 from pimm.datasets.packing.settings import PackingSettings
 from pimm.datasets.packing.stream import PackedStream
-from pimm.datasets.samples import sample_name
+from pimm.datasets.protocol import sample_name
 from pimm.utils.errors import ConfigError
 
 logger = logging.getLogger("pimm")
@@ -36,7 +36,7 @@ def unpacked_collate(cfg: Any, collate: Any) -> Any:
 
 
 class PackingStage:
-    """Implements `pimm.datasets.batches.Packing`."""
+    """Implements `pimm.datasets.loading.batches.Packing`."""
 
     def __init__(
         self, dataset: Any, format: SampleFormat, seed: int, packs_per_step: int, max_bad_samples: float
@@ -94,16 +94,14 @@ class PackingStage:
             return sample
         return self.format.fit(sample, sample_name(self.dataset, index), room)
 
-    def stream(self, source: Stream) -> PackedStream:
-        return PackedStream(source, self.format, self.seed, self.packs_per_step, self.max_bad_samples)
+    def stream(self, source: Stream, rank: int = 0) -> PackedStream:
+        return PackedStream(source, self.format, self.seed, self.packs_per_step, self.max_bad_samples, rank)
 
     def collate(self, packs: list[list[Any]], ids: list[list[Any]]) -> Any:
         return self.format.collate_packs(packs)
 
     def signature(self) -> dict[str, Any]:
-        fixed = {"data.packing.capacity": self.settings.capacity, "data.packing.overflow": self.settings.overflow}
+        fixed = {"packing_capacity": self.settings.capacity, "packing_overflow": self.settings.overflow}
         if self._order is None:
-            return fixed | {"data.packing.buffer_size": self.settings.buffer_size}
-        return fixed | {
-            "the digest of the samples' lengths": hashlib.blake2b(self._order.rooms.data, digest_size=8).hexdigest()
-        }
+            return fixed | {"packing_buffer_size": self.settings.buffer_size}
+        return fixed | {"packing_lengths": hashlib.blake2b(self._order.rooms.data, digest_size=8).hexdigest()}

@@ -12,11 +12,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from pimm.datasets import tally
-from pimm.datasets.batches import Stream
-from pimm.datasets.order import permutation
+from pimm.datasets.loading.batches import Stream
+from pimm.datasets.loading.order import permutation
+from pimm.datasets.loading.samples import report_bad_sample
 from pimm.datasets.packing.formats import SampleFormat
 from pimm.datasets.packing.packer import greedy_knapsack
-from pimm.datasets.samples import report_bad_sample
 from pimm.utils import comm
 from pimm.utils.errors import CheckpointError, SampleError
 from pimm.utils.seeding import derive_seed
@@ -39,11 +39,17 @@ class PackedStream:
     """A `Stream` of (ids, samples), one pair for each pack of `source`."""
 
     def __init__(
-        self, source: Stream, format: SampleFormat, seed: int, packs_per_step: int = 1, max_bad_samples: float = 0
+        self,
+        source: Stream,
+        format: SampleFormat,
+        seed: int,
+        packs_per_step: int = 1,
+        max_bad_samples: float = 0,
+        rank: int = 0,
     ) -> None:
         self.source, self.format = source, format
         self.packs_per_step, self.max_bad_samples = packs_per_step, max_bad_samples
-        self.seed = derive_seed(seed, "stream packs", comm.get_rank())
+        self.seed = derive_seed(seed, "stream packs", rank)
         self._state: dict[str, Any] | None = None  # None between passes.
         self._restored: dict[str, Any] | None = None
         self._unusable = 0

@@ -1,6 +1,7 @@
 """Cached replay: each fetched batch becomes several, served shuffled from a cache (data echoing, arXiv 1907.05550).
 
-`cache.py` is the algorithm. `loader.py` puts it around any iterable, and `feed.py` into the trainer.
+`cache.py` is the algorithm. `loader.py` feeds it from a thread (`threaded.py`) for any iterable, and `feed.py` from
+worker processes (`sources.py`) for the trainer.
 """
 
 from pimm.datasets.replay.augment import (

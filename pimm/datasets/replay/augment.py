@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pimm.datasets.nested import map_leaves
+from pimm.utils.nested import map_leaves
 from pimm.utils.registry import Registry
 
 REPLAY_AUGMENTS = Registry("replay augments")

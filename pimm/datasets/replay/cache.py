@@ -1,4 +1,4 @@
-"""The cache of one pass.
+"""The cache of one pass, which drives replay in the trainer and outside it.
 
 It is topped up before each draw and at no other time, and a draw depends on the seed and its number alone. So the order
 never depends on how fast the source is. Its state is the positions of what it holds, and a resume fetches those again.
@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pimm.datasets.replay.augment import check_count
+from pimm.datasets.replay.concatenate import join
+from pimm.datasets.replay.storage import bytes_of, private_copy
 from pimm.utils.seeding import derive_seed
 
 DEFAULT_MAX_BYTES = 2**32
@@ -30,16 +32,15 @@ class Fetched(NamedTuple):
     """One batch of the source, as its copies. `after` is the source's state once it was read."""
 
     copies: list[Any]
-    nbytes: int
     after: Any = None
     info: Any = None
 
 
 class _Held:
-    __slots__ = ("before", "fetched", "left")
+    __slots__ = ("before", "fetched", "left", "nbytes")
 
     def __init__(self, fetched: Fetched, before: Any, left: int) -> None:
-        self.fetched, self.before, self.left = fetched, before, left
+        self.fetched, self.before, self.left, self.nbytes = fetched, before, left, bytes_of(fetched.copies)
 
 
 class Drawn(NamedTuple):
@@ -49,11 +50,13 @@ class Drawn(NamedTuple):
 
 
 class ReplayCache:
-    """Holds `size` entries, and takes no new batch while it holds `max_bytes`. `fetch` gives None at the end."""
+    """Holds `size` entries of `source`, and takes no new batch while it holds `max_bytes`.
 
-    def __init__(self, size: int, max_bytes: float, seed: int, fetch: Callable[[], Fetched | None]) -> None:
-        self.size, self.max_bytes, self.seed = size, max_bytes, seed
-        self._fetch = fetch
+    With a `state`, the source must give the batches at its "marks" first.
+    """
+
+    def __init__(self, source: Iterator[Fetched], size: int, max_bytes: float, seed: int, state: Any = None) -> None:
+        self.source, self.size, self.max_bytes, self.seed = source, size, max_bytes, seed
         self.nbytes = 0
         self.is_draining = False
         self.slots: list[tuple[int, int]] = []  # (batch, copy)
@@ -61,6 +64,8 @@ class ReplayCache:
         self._held: dict[int, _Held] = {}
         self._next: Mark = (0, None)
         self._draws = 0
+        if state is not None:
+            self._refill(state)
 
     def fill(self, least: int) -> None:
         """Top up. The bound in bytes gives way where it would leave fewer than `least` entries."""
@@ -69,7 +74,7 @@ class ReplayCache:
                 self.slots.append(self._waiting.popleft())
             elif self.is_draining or (self.nbytes >= self.max_bytes and len(self.slots) >= least):
                 return
-            elif (fetched := self._fetch()) is None:
+            elif (fetched := next(self.source, None)) is None:
                 self.is_draining = True
             else:
                 number, before = self._next
@@ -80,7 +85,7 @@ class ReplayCache:
     def _hold(self, number: int, fetched: Fetched, before: Any, left: int) -> None:
         if left:
             self._held[number] = _Held(fetched, before, left)
-            self.nbytes += fetched.nbytes
+            self.nbytes += self._held[number].nbytes
 
     def draw(self, count: int) -> list[Drawn]:
         """Take `count` entries at random, or all that the pass has left."""
@@ -95,7 +100,7 @@ class ReplayCache:
             drawn.append(Drawn(held.fetched.copies[copy], held.fetched, held.left == len(held.fetched.copies)))
             held.left -= 1
             if not held.left:
-                self.nbytes -= self._held.pop(number).fetched.nbytes
+                self.nbytes -= self._held.pop(number).nbytes
         return drawn
 
     def state_dict(self) -> dict[str, Any]:
@@ -111,16 +116,21 @@ class ReplayCache:
     def state_at_start(source_state: Any) -> dict[str, Any]:
         return {"slots": [], "waiting": [], "marks": [(0, source_state)], "draws": 0, "is_draining": False}
 
-    def refill(self, state: dict[str, Any]) -> None:
+    def _refill(self, state: dict[str, Any]) -> None:
         """Go back to `state`. `fetch` must give the batches of `state["marks"]`, and then go on from the last."""
         self.slots, self._waiting = list(map(tuple, state["slots"])), deque(map(tuple, state["waiting"]))
         self._draws, self.is_draining = state["draws"], state["is_draining"]
         *held, self._next = state["marks"]
         for number, before in held:
             copies = [copy for own, copy in (*self.slots, *self._waiting) if own == number]
-            if (fetched := self._fetch()) is None or max(copies) >= len(fetched.copies):
+            if (fetched := next(self.source, None)) is None or max(copies) >= len(fetched.copies):
                 raise RuntimeError(f"Cannot refill the cache: batch {number} is not what it was at the checkpoint.")
             self._hold(number, fetched, before, len(copies))
+
+
+def serve(group: Sequence[Drawn], joins: bool) -> Any:
+    """One batch from these entries, which may be changed in place without changing any other."""
+    return join([entry.batch for entry in group]) if joins else private_copy(group[0].batch)
 
 
 def numbers_of(marks: Sequence[Mark]) -> Iterator[int]:

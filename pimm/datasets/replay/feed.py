@@ -1,20 +1,19 @@
 """`data.replay`: the trainer's steps, drawn from a cache that drains at the end of each pass."""
 
 import logging
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from pimm.datasets.batches import MicroBatch, Step
-from pimm.datasets.feed import Batching, Feed, agree, is_stream
-from pimm.datasets.replay.cache import Drawn, Fetched, ReplayCache
-from pimm.datasets.replay.concatenate import join
+from pimm.datasets.loading.batches import MicroBatch, Step
+from pimm.datasets.loading.feed import Batching, IteratorFeed
+from pimm.datasets.protocol import has_state, is_stream
+from pimm.datasets.replay.cache import Drawn, Fetched, ReplayCache, serve
 from pimm.datasets.replay.settings import ReplaySettings
 from pimm.datasets.replay.sources import IndexedSource, Source, StreamSource
-from pimm.datasets.replay.storage import bytes_of, private_copy
-from pimm.datasets.workers import Reader
+from pimm.datasets.tally import Event
 from pimm.utils.errors import ConfigError, SampleError
 from pimm.utils.seeding import derive_seed
 
@@ -23,13 +22,12 @@ logger = logging.getLogger("pimm")
 _DRAIN_DRAWS = 1000
 
 
-class ReplayFeed(Feed):
+class ReplayFeed(IteratorFeed):
     """`batching` is that of the steps, after joining. Its packing plans for the smaller batches that are fetched."""
 
     def __init__(self, dataset: Any, batching: Batching, settings: ReplaySettings) -> None:
-        super().__init__(dataset)
-        self.batching, self.settings, self.copier = batching, settings, settings.copier()
-        self.batch_size = batching.per_rank
+        super().__init__(dataset, batching)
+        self.settings, self.copier = settings, settings.copier()
         # Pinning would give each copy storage of its own, and no thread could keep its draws apart from the model's.
         workers = batching.workers._replace(processes=max(batching.workers.processes, 1), pin_memory=False)
         inner = replace(
@@ -42,60 +40,55 @@ class ReplayFeed(Feed):
             if total < (needed := settings.concat_size * batching.accumulation):
                 raise ConfigError(f"data.replay: a pass gives {total} batches, and one step joins {needed}.")
             self.steps_per_epoch = total // needed * batching.passes
-        is_even = not is_stream(dataset) and batching.packing is None and len(dataset) >= batching.batch_size
-        self._must_agree = not (is_even and self.is_bounded and not batching.mix_prob)
+        self._length = None if is_stream(dataset) else len(dataset)
         self._state: dict[str, Any] = {"epoch": 0, "start": None, "cache": None, "fresh": 0, "replayed": 0}
-        self._reader: Reader | None = None
         self._cache: ReplayCache | None = None
-        self._ahead: deque[Fetched] = deque()
-        self._counted: list[tuple[str, int, str | None]] = []
+        self._counted: list[Event] = []
         self._waited = 0.0
         self._following: Any = None  # The source's state at the start of the next pass.
 
-    def steps(self, epoch: int, start: int) -> Generator[Step, None, None]:
-        given = start
-        while self._state["epoch"] < (epoch + 1) * self.batching.passes:
-            cache = self._cache or self._open()
-            while True:
-                step = self._step(cache)
-                agreed = agree(step) if self._must_agree else step
-                if agreed is None:
-                    break
-                if given == self.steps_per_epoch:
-                    raise ConfigError("data.train runs on past its __len__. Remove that method, and set max_iter.")
-                given += 1
-                yield agreed
-            self._end_pass(cache, step)
-        if given < (self.steps_per_epoch or 0):
-            self.note_length(is_longer=False)
+    @property
+    def pass_index(self) -> int:  # type: ignore[override]
+        return self._state["epoch"]
+
+    def begin_round(self, round_index: int) -> None:
+        if self._is_dataset_exposed or self._reader is None:
+            self.close()
+            self.source.use(self._dataset)
+
+    def end_round(self) -> None:
+        if self.source.seek(self._state["start"]):
+            self.close()
+
+    def overrun(self) -> None:
+        raise ConfigError("data.train runs on past its __len__. Remove that method, and set max_iter.")
+
+    def read_pass(self) -> Iterator[Step]:
+        cache = self._cache = self._cache or self._open()
+        return iter(lambda: self._step(cache), None)
 
     def _open(self) -> ReplayCache:
         settings, state, saved = self.settings, self._state, self._state["cache"]
         if self._reader is None:
             marks = saved["marks"] if saved else [(0, None)]
-            self._reader = self.source.open(state["epoch"], [(at, own or state["start"]) for at, own in marks])
-        seed = derive_seed(self.batching.seed, "replay draws", self.batching.rank, state["epoch"])
-        cache = ReplayCache(settings.cache_size, settings.max_bytes, seed, self._fetch)
+            self._reader = self.source.open(self.pass_index, [(at, own or state["start"]) for at, own in marks])
+        seed = derive_seed(self.batching.seed, "replay draws", self.batching.ranks.rank, self.pass_index)
+        cache = ReplayCache(iter(self._fetch, None), settings.cache_size, settings.max_bytes, seed, saved)
         if saved:
-            cache.refill(saved)
             if cache.is_draining:
                 self._fetch()  # The end of the pass, which the reader gives again.
             self._counted.clear()  # Counted when they were first fetched.
-        self._cache, state["cache"] = cache, None
+        state["cache"] = None
         return cache
 
-    def _read(self) -> Fetched:
+    def _fetch(self) -> Fetched | None:
+        started = perf_counter()
         try:
             fetched = next(self._reader)  # type: ignore[arg-type]
         except SampleError as error:
             raise SampleError(f"data.replay: fetching from the source failed. {error}") from error
         except RuntimeError as error:
             raise RuntimeError(f"data.replay: {error}") from error
-        return fetched._replace(nbytes=bytes_of(fetched.copies))
-
-    def _fetch(self) -> Fetched | None:
-        started = perf_counter()
-        fetched = self._ahead.popleft() if self._ahead else self._read()
         self._waited += perf_counter() - started
         self._counted += fetched.info.events
         if fetched.info.micro_batches:
@@ -103,21 +96,12 @@ class ReplayFeed(Feed):
         self._following = fetched.after
         return None
 
-    def _read_ahead(self, cache: ReplayCache) -> None:
-        """While the cache drains, let the next pass take the room that it frees, so that the source never idles."""
-        entries = len(cache.slots) + sum(max(len(fetched.copies), 1) for fetched in self._ahead)
-        has_room = entries < cache.size and cache.nbytes + sum(own.nbytes for own in self._ahead) < cache.max_bytes
-        if has_room and self._reader is not None and self._reader.is_ready():
-            self._ahead.append(self._read())
-
     def _step(self, cache: ReplayCache) -> Step | None:
         size, state, self._waited = self.settings.concat_size, self._state, 0.0
         groups = [cache.draw(size) for _ in range(self.batching.accumulation)]
         if len(groups[-1]) < size:
             self._drop(sum(map(len, groups)))
             return None
-        if cache.is_draining:
-            self._read_ahead(cache)
         fresh = sum(entry.is_fresh for group in groups for entry in group)
         state["fresh"] += fresh
         state["replayed"] += size * len(groups) - fresh
@@ -128,7 +112,7 @@ class ReplayFeed(Feed):
             "replay/wait_time": self._waited,
         }
         micro_batches = list(map(_micro_batch, groups))
-        samples = sum(batch.samples for batch in micro_batches) * self.batching.world_size
+        samples = sum(batch.samples for batch in micro_batches)
         events, self._counted = self._counted, []
         return Step(micro_batches, samples, events, figures)
 
@@ -136,11 +120,11 @@ class ReplayFeed(Feed):
         if entries:
             self._counted.append(("dropped_replays", entries, None))
 
-    def _end_pass(self, cache: ReplayCache, unused: Step | None) -> None:
-        """`unused` is a step that this rank still had when another ran out."""
-        if unused is not None:
-            self._counted += unused.events
-            self._drop(len(unused.micro_batches) * self.settings.concat_size)
+    def end_pass(self, unused: Iterator[Step]) -> None:
+        cache: Any = self._cache
+        if (step := next(unused, None)) is not None:
+            self._counted += step.events
+            self._drop(len(step.micro_batches) * self.settings.concat_size)
             limit = _DRAIN_DRAWS + self._state["fresh"] + self._state["replayed"]
             self._drop(sum(1 for _ in zip(range(limit), iter(lambda: cache.draw(1), []), strict=False)))
         self.events += self._counted
@@ -151,11 +135,8 @@ class ReplayFeed(Feed):
 
     def __iter__(self) -> Iterator[Any]:
         """The micro-batches of this rank's first pass, which leaves the trainer's position alone."""
-        twin = ReplayFeed(self.dataset, replace(self.batching, passes=1), self.settings)
-        try:
+        with closing(ReplayFeed(self._dataset, replace(self.batching, passes=1), self.settings)) as twin:
             yield from (batch.data for step in twin.steps(0, 0) for batch in step.micro_batches)
-        finally:
-            twin.close()
 
     def state_dict(self) -> dict[str, Any]:
         return self._state | ({"cache": self._cache.state_dict()} if self._cache else {})
@@ -163,19 +144,20 @@ class ReplayFeed(Feed):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
         self._state = dict(state)
-        if state["cache"] and isinstance(self.source, StreamSource) and not self.source.producer.source.is_stateful:
+        self.source.seek(state["start"])
+        if state["cache"] and is_stream(self._dataset) and not has_state(self._dataset):
             logger.info("data.train has no state_dict, so it is fast-forwarded to refill the replay cache.")
 
     def signature(self) -> dict[str, Any]:
         settings = self.settings
         return self.batching.signature() | {
-            "the length of data.train": None if is_stream(self.dataset) else len(self.dataset),
-            "the number of ranks (data.replay is on)": self.batching.world_size,
-            "batch_size (data.replay is on)": self.batching.batch_size,
-            "data.replay.cache_size": settings.cache_size,
-            "data.replay.concat_size": settings.concat_size,
-            "data.replay.max_bytes": settings.max_bytes,
-            "the number of copies of data.replay.augment": self.copier.factor,
+            "dataset_length": self._length,
+            "data_ranks": self.batching.ranks.size,
+            "batch_size": self.batching.batch_size,
+            "replay_cache_size": settings.cache_size,
+            "replay_concat_size": settings.concat_size,
+            "replay_max_bytes": settings.max_bytes,
+            "replay_copies": self.copier.factor,
         }
 
     def describe(self) -> str:
@@ -194,18 +176,12 @@ class ReplayFeed(Feed):
 
     def close(self) -> None:
         self._state, self._cache = self.state_dict(), None
-        self._ahead.clear()
-        if self._reader is not None:
-            self._reader.close()
-            self._reader = None
+        super().close()
 
 
 def _micro_batch(group: list[Drawn]) -> MicroBatch:
     """Fillers are left out, unless there is nothing else."""
     real = [entry for entry in group if entry.source.info.micro_batches[0].samples] or group[:1]
     parts = [entry.source.info.micro_batches[0] for entry in real]
-    if len(group) > 1:
-        data = join([entry.batch for entry in real])
-    else:
-        data = real[0].batch if len(real[0].source.copies) == 1 else private_copy(real[0].batch)
+    data = serve(real, len(group) > 1)
     return MicroBatch(data, [own for part in parts for own in part.ids], sum(part.samples for part in parts))

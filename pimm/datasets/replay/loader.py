@@ -1,6 +1,7 @@
 """Replay around any iterable, with or without the trainer."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from pimm.datasets.replay.augment import check_count, duplicate_batches
-from pimm.datasets.replay.cache import DEFAULT_MAX_BYTES, ReplayCache, check_sizes
-from pimm.datasets.replay.concatenate import join
+from pimm.datasets.replay.cache import DEFAULT_MAX_BYTES, ReplayCache, check_sizes, serve
 from pimm.datasets.replay.copies import Copier
-from pimm.datasets.replay.one_pass import ReplayPass, state_of
-from pimm.datasets.replay.storage import private_copy
+from pimm.datasets.replay.threaded import ThreadedSource, state_of
+from pimm.utils import comm
+from pimm.utils.seeding import derive_seed
 from pimm.utils.watchdog import OperationWatchdog
 
 
@@ -47,7 +48,7 @@ class CachedReplayDataLoader:
         self.copier = Copier(cache_augmentation_fn, copies)
         self.watchdog = OperationWatchdog(**(watchdog or {}), name=name)
         self.epoch = 0
-        self._pass: ReplayPass | None = None
+        self._pass: tuple[ThreadedSource, ReplayCache] | None = None
         self._restored: dict[str, Any] | None = None
         self._closed_at: dict[str, Any] | None = None
 
@@ -68,17 +69,20 @@ class CachedReplayDataLoader:
         """A new pass or, after `load_state_dict`, the rest of the saved one. The last batch may join fewer entries."""
         if self._pass is not None:
             self.set_epoch(self.epoch + 1)
-        own = self._pass = ReplayPass(self)
-        self._closed_at = None
-        try:
-            own.start(self._restored)
+        state, self._closed_at = self._restored, None
+        position = (self.seed, comm.get_rank(), self.epoch)
+        marks = state["marks"] if state else [(0, None)]
+        state = state or ReplayCache.state_at_start(state_of(self.data_loader))
+        with closing(ThreadedSource(self.data_loader, self.copier, position, marks, self.watchdog)) as source:
+            cache = ReplayCache(source, self.cache_size, self.max_bytes, derive_seed("replay draws", *position), state)
+            own = self._pass = (source, cache)
             self._restored = None
-            while self._pass is own and (batches := own.draw(self.concat_size)):
-                yield join(batches) if self.concat_size > 1 else private_copy(batches[0])
-            if self._pass is own:
-                self._pass, self.epoch = None, self.epoch + 1
-        finally:
-            own.stop()
+            while self._pass is own:
+                source.check()
+                if drawn := cache.draw(self.concat_size):
+                    yield serve(drawn, self.concat_size > 1)
+                elif self._pass is own:
+                    self._pass, self.epoch = None, self.epoch + 1
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of number `epoch`."""
@@ -87,7 +91,7 @@ class CachedReplayDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Positions only, and the source's own states if it has `state_dict`."""
-        cache = self._restored or self._closed_at or (self._pass and self._pass.cache.state_dict())
+        cache = self._restored or self._closed_at or (self._pass and self._pass[1].state_dict())
         if cache is None:  # Between passes.
             cache = ReplayCache.state_at_start(state_of(self.data_loader))
         return {"format_version": 1, "seed": self.seed, "epoch": self.epoch, "cache": cache}
@@ -103,9 +107,10 @@ class CachedReplayDataLoader:
         """End the pass under way, and raise an error of the background that has not been raised yet."""
         own, self._pass = self._pass, None
         if own is not None:
-            self._restored, self._closed_at = None, own.cache.state_dict()
-            own.stop()
-            own.check()
+            source, cache = own
+            self._restored, self._closed_at = None, cache.state_dict()
+            source.close()
+            source.check()
 
     def __enter__(self) -> "CachedReplayDataLoader":
         return self

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from pimm.datasets import tally
-from pimm.datasets.batches import MicroBatch, Step
-from pimm.datasets.feed import Batching, fewest_over_ranks
-from pimm.datasets.loader import StepFetcher
+from pimm.datasets.loading.batches import MicroBatch, Step
+from pimm.datasets.loading.feed import Batching
+from pimm.datasets.loading.fetch import StepFetcher
+from pimm.datasets.loading.stream import Position, StepProducer, check_length, start_of_pass
+from pimm.datasets.loading.workers import Reader
 from pimm.datasets.replay.cache import Fetched, Mark, numbers_of, revisit
 from pimm.datasets.replay.copies import Copier
-from pimm.datasets.stream import Position, StepProducer
-from pimm.datasets.workers import Reader
 from pimm.utils.seeding import derive_seed, seed_host
 
 
@@ -32,16 +32,24 @@ class Source:
     def open(self, epoch: int, marks: list[Mark]) -> Reader:
         raise NotImplementedError
 
+    def use(self, dataset: Any) -> None:
+        """Take the dataset as hooks have left it."""
+        raise NotImplementedError
+
+    def seek(self, position: Any) -> bool:
+        """Put the dataset where a pass begins. False if only the worker knows where that is."""
+        return True
+
     def _fetched(self, step: Step, epoch: int, number: int, after: Any = None) -> Fetched:
         (batch,), batching = step.micro_batches, self.batching
         if self.copier.takes_generator:  # A worker has the global generators to itself, so these may be used too.
-            seed_host(derive_seed(batching.seed, "replay globals", batching.rank, epoch, number))
+            seed_host(derive_seed(batching.seed, "replay globals", batching.ranks.rank, epoch, number))
         try:
-            copies = self.copier(batch.data, batching.seed, batching.rank, epoch, number, self.length)
+            copies = self.copier(batch.data, batching.seed, batching.ranks.rank, epoch, number, self.length)
         except Exception as error:
             raise RuntimeError(f"The augment function failed: {type(error).__name__}: {error}") from error
         events = [*step.events, *tally.collect()]
-        return Fetched(copies, 0, after, Step([MicroBatch(None, batch.ids, batch.samples)], 0, events))
+        return Fetched(copies, after, Step([MicroBatch(None, batch.ids, batch.samples)], 0, events))
 
 
 class IndexedSource(Source):
@@ -56,9 +64,12 @@ class IndexedSource(Source):
         later = (divmod(at, count) for at in itertools.count((epoch + 1) * count))
         return Reader.map(self._load, itertools.chain(first, later), self.batching.workers)
 
+    def use(self, dataset: Any) -> None:
+        self.fetcher.use(dataset)
+
     def _load(self, position: tuple[int, int]) -> Fetched:
         if position[1] == self.length:
-            return Fetched([], 0, None, Step([]))
+            return Fetched([], None, Step([]))
         return self._fetched(self.fetcher(position), *position)
 
 
@@ -66,11 +77,21 @@ class StreamSource(Source):
     def __init__(self, dataset: Any, batching: Batching, copier: Copier) -> None:
         super().__init__(batching, copier)
         self.producer = StepProducer(dataset, batching)
-        if isinstance(dataset, Sized) and batching.packing is None:
-            self.length = fewest_over_ranks(max(len(dataset) // batching.per_rank, 1))
+        self._samples = len(dataset) if isinstance(dataset, Sized) else None
+        if self._samples is not None and batching.packing is None:
+            self.length = batching.ranks.fewest(max(self._samples // batching.per_rank, 1))
+
+    def use(self, dataset: Any) -> None:
+        check_length(dataset, self._samples)
+        self.producer.use(dataset, start_of_pass(0))
+
+    def seek(self, position: Any) -> bool:
+        if position is not None:
+            self.producer.seek(position)
+        return self.producer.source.is_stateful
 
     def open(self, epoch: int, marks: list[Mark]) -> Reader:
-        start = {"epoch": epoch, "step": 0, "stream": self.producer.stream.state_dict()}
+        start = start_of_pass(epoch) | {"stream": self.producer.stream.state_dict()}
         marks = [(number, position or start) for number, position in marks]
         return Reader.produce(partial(self._produce, marks), self.batching.workers)
 
@@ -79,4 +100,4 @@ class StreamSource(Source):
             if step.micro_batches:
                 yield self._fetched(step, after["epoch"], after["step"] - 1, after)
             else:
-                yield Fetched([], 0, after, step)
+                yield Fetched([], after, step)

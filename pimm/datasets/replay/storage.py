@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pimm.datasets.nested import map_leaves
+from pimm.utils.nested import map_leaves
 
 
 def bytes_of(batches: list[Any]) -> int:

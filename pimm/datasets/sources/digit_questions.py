@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pimm.datasets.digits import load_digits
+from pimm.datasets.examples.digits import load_digits
 from pimm.utils.cache import cache_dir, write_atomically
 
 _VERSION = 1

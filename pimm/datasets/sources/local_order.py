@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pimm.datasets.order import permutation, permute
+from pimm.datasets.loading.order import permutation, permute
 from pimm.utils.errors import ConfigError
 from pimm.utils.seeding import derive_seed
 

@@ -1,12 +1,14 @@
 """The base of the datasets that read files of samples, and a weighted blend of datasets."""
 
 import errno
+import operator
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from pimm.datasets.builder import COLLATES, DATASETS, build_dataset
+from pimm.datasets.builder import COLLATES, DATASETS
+from pimm.datasets.protocol import CompositeDataset
 from pimm.datasets.sources.decoding import image_sizes_only
 from pimm.datasets.sources.local_order import LocalOrder, blend_draws
 from pimm.datasets.transform.compose import Compose
@@ -108,34 +110,24 @@ class BlockShuffled(Source):
 
 
 @DATASETS.register_module()
-class WeightedBlend(BlockShuffled):
+class WeightedBlend(BlockShuffled, CompositeDataset):
     """Trains on `datasets` in proportion to `weights`. By index, as in validation, they come one after another."""
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], **options: Any) -> None:
-        super().__init__(**options)
-        self.datasets = [build_dataset(entry) if isinstance(entry, Mapping) else entry for entry in datasets]
-        if any(isinstance(dataset, BlockShuffled) and len(dataset.blend()[0]) > 1 for dataset in self.datasets):
+        BlockShuffled.__init__(self, **options)
+        CompositeDataset.__init__(self, datasets)
+        if any(operator.ne(*dataset.blend()) for dataset in self.datasets if hasattr(dataset, "blend")):
             raise ConfigError("one of the datasets is a blend, whose weights would be lost. List its sources here.")
         if any(getattr(dataset, "encoder", None) is not None for dataset in self.datasets):
             raise ConfigError("one of the datasets has an encoder. A batch needs one for all: give it to the blend.")
-        self.collate_fn = self.encoder or getattr(next(iter(self.datasets), None), "collate_fn", None)
-        self.sizes = [len(dataset) for dataset in self.datasets]
+        self.collate_fn = self.encoder or self.collate_fn
         self.draws = blend_draws(self.sizes, weights)
-        self.set_parts(self.sizes)
 
     def blend(self) -> tuple[list[int], list[int]]:
         return self.sizes, self.draws
 
     def read(self, index: int) -> Any:
-        part, place = self.locate(index)
-        return self.datasets[part][place]
+        return CompositeDataset.__getitem__(self, index)
 
-    def sample_id(self, index: int) -> Any:
-        part, place = self.locate(index)
-        dataset = self.datasets[part]
-        return dataset.sample_id(place) if hasattr(dataset, "sample_id") else f"datasets[{part}][{place}]"
-
-    def set_epoch(self, epoch: int) -> None:
-        for dataset in self.datasets:
-            if hasattr(dataset, "set_epoch"):
-                dataset.set_epoch(epoch)
+    def __len__(self) -> int:
+        return CompositeDataset.__len__(self)

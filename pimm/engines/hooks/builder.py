@@ -14,19 +14,10 @@ logger = logging.getLogger("pimm")
 
 HOOKS = Registry("hooks", package="pimm.engines.hooks")
 
-# What other trainers call our phases.
-_FOREIGN_PHASES = {
-    "before_iter": "before_step",
-    "after_iter": "after_step",
-    "before_train_iter": "before_step",
-    "after_train_iter": "after_step",
-    "before_train_epoch": "before_epoch",
-    "after_train_epoch": "after_epoch",
-    "before_run": "before_train",
-    "after_run": "after_train",
-    "on_train_start": "before_train",
-    "on_train_end": "after_train",
-}
+# The words in other trainers' names for our phases, such as `on_train_batch_end`. The first that occurs counts.
+_MOMENTS = {"before": "before", "after": "after", "start": "before", "begin": "before", "end": "after"}
+_UNITS = {"backward": "backward", "step": "step", "iter": "step", "batch": "step", "epoch": "epoch"}
+_UNITS |= dict.fromkeys(("train", "training", "run", "fit"), "train")
 
 
 def constructor_cfg(cfg: Any) -> Any:
@@ -79,6 +70,13 @@ def _warn_of_near_misses(hook: HookBase) -> None:
             continue
         for method, value in vars(cls).items():
             if callable(value) and not method.startswith("_") and method not in known:
-                meant = _FOREIGN_PHASES.get(method) or closest(method, known, cutoff=0.85)
-                if meant:
-                    logger.warning(f"{cls.__name__}.{method} is not a phase, so it never runs. Did you mean {meant!r}?")
+                meant = closest(method, known, cutoff=0.85) or _phase_meant(method)
+                if meant or method.startswith(("on_", "before_", "after_")):
+                    hint = f"Did you mean {meant!r}?" if meant else f"The phases: {', '.join(PHASES)}."
+                    logger.warning(f"{cls.__name__}.{method} is not a phase, so it never runs. {hint}")
+
+
+def _phase_meant(method: str) -> str | None:
+    words = method.split("_")
+    moment, unit = (next((table[word] for word in table if word in words), None) for table in (_MOMENTS, _UNITS))
+    return f"{moment}_{unit}" if f"{moment}_{unit}" in PHASES and words[0] in ("on", "before", "after") else None

@@ -2,7 +2,7 @@
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.saving import SavePolicy
+from pimm.engines.sync import SavePolicy
 from pimm.utils.errors import ConfigError
 
 

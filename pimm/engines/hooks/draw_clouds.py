@@ -8,10 +8,9 @@ import numpy as np
 from pimm.datasets.points.drawing import class_colors, draw_cloud
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.inference import wants_ema
 from pimm.utils import comm
-from pimm.utils.cache import write_atomically
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import write_atomically
 from pimm.writers import media
 
 
@@ -32,7 +31,7 @@ class DrawClouds(HookBase):
 
     def check_setup(self) -> None:
         if self.trainer.cfg.evaluate:
-            wants_ema(self.trainer, self.is_ema)
+            self.trainer.wants_ema(self.is_ema)
             self._loader = self.trainer.build_eval_loader("val", 1, max_samples=self.count)
 
     def after_step(self) -> None:

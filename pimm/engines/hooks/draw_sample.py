@@ -13,14 +13,15 @@ from torch import Tensor
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.every_n import EveryN
-from pimm.engines.inference import cast_floats, gathering_in, model_dtype, wants_ema
 from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions
 from pimm.models.diffusion.sampling import heun_sample
-from pimm.models.diffusion.scoring import fixed_noise, predict_x0
+from pimm.models.diffusion.scoring import fixed_noise, model_dtype, predict_x0
+from pimm.parallel.fsdp import gathering_in
 from pimm.utils import comm
-from pimm.utils.cache import write_atomically
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import write_atomically
 from pimm.utils.grids import make_grid, make_moving_grid, to_bytes
+from pimm.utils.nested import cast_floats
 from pimm.utils.seeding import preserved_rng, seed_all
 from pimm.utils.video import encode_mp4
 from pimm.writers import media
@@ -68,7 +69,7 @@ class EveryNDrawSample(EveryN):
 
     @property
     def weights_tag(self) -> str:
-        return "ema" if wants_ema(self.trainer, self.is_ema) else "reg"
+        return "ema" if self.trainer.wants_ema(self.is_ema) else "reg"
 
     def _tag(self, kind: str) -> str:
         return f"{kind}/{self.weights_tag}"
@@ -97,14 +98,16 @@ class EveryNDrawSample(EveryN):
             raise ConfigError(f"Drawing needs a model with get_x0_and_condition and denoise, unlike {_name(model)}.")
         if any(self.guidance) and not hasattr(model, "drop_condition"):
             raise ConfigError(f"guidance={self.guidance} needs {_name(model)}.drop_condition. Or set guidance=[0].")
-        most = self.n_viz_sample * comm.get_world_size()  # One batch a rank. A stream deals its samples out in turns.
+        most = (
+            self.n_viz_sample * self.trainer.parallel.data_size
+        )  # One batch a rank. A stream deals its samples out in turns.
         self._shown = self.trainer.build_eval_loader(dataset_name, self.n_viz_sample, max_samples=most)
 
     @contextmanager
     def _evaluating(self, trainer: Any) -> Iterator[Any]:
         """The model with the chosen weights. Whatever it draws in here is fixed, and leaves no trace outside."""
         try:
-            evaluating = trainer.evaluating(wants_ema(trainer, self.is_ema))
+            evaluating = trainer.evaluating(trainer.wants_ema(self.is_ema))
             with preserved_rng(), evaluating as model, gathering_in(model, _MODEL_METHODS):
                 seed_all(0)
                 yield model

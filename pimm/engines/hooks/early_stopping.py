@@ -48,7 +48,9 @@ class EarlyStopping(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        if trainer.comm_info.get(_VALUE) is not self._seen and (trainer.metric_is_shared or not trainer.is_distributed):
+        if trainer.comm_info.get(_VALUE) is not self._seen and (
+            trainer.metric_is_shared or not trainer.parallel.is_distributed
+        ):
             self._judge(self._take())
 
     def after_epoch(self) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pimm.checkpoint.sharded import shard_like
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.parallel import reshard
+from pimm.parallel.tensors import local, shard_like
 from pimm.utils.errors import CheckpointError, ConfigError
+from pimm.utils.torch_compat import foreach_copy_, foreach_lerp_
 
 _CONVERTED_AT_ONCE = 2**24  # Elements. Bounds the float32 copy that half-precision weights need during an update.
 
@@ -57,6 +57,7 @@ class ModelEMA(HookBase):
         self._averages: list[Tensor] = []
         self._frozen: list[_Slot] = []
         self._step: int | None = None
+        self._watched: Any = None
 
     def beta(self, update: int) -> float:
         """The share of the old average that update number `update`, from 1, keeps."""
@@ -69,6 +70,11 @@ class ModelEMA(HookBase):
     def before_epoch(self) -> None:
         self._start()  # Not in `before_train`, where a later hook may still set the weights.
 
+    def before_step(self) -> None:
+        if self._frozen and self._watched is not self.trainer.optimizer:  # A hook may have replaced it.
+            self._watched = self.trainer.optimizer
+            self._watched.register_step_pre_hook(lambda *_: self._thaw())
+
     def after_step(self) -> None:
         self._catch_up()
 
@@ -76,23 +82,22 @@ class ModelEMA(HookBase):
         if self._step is not None:
             return
         self._step = self.trainer.global_step
-        self._reshard()
+        self.trainer.parallel.reshard()
         for slot in _find_slots(self.trainer.module):
             tensor = slot.table[slot.key]
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self._frozen.append(slot)
             # A mask of -inf is a constant, and averaging would turn it into NaN.
-            elif isinstance(tensor, nn.Parameter) or _local(tensor).isfinite().all():
+            elif isinstance(tensor, nn.Parameter) or local(tensor).isfinite().all():
                 self._track(slot)
-        if self._frozen:
-            self.trainer.optimizer.register_step_pre_hook(lambda *_: self._thaw())
 
     def _thaw(self) -> None:
         """Start the average of each weight that has begun to train, from the value that it had while frozen."""
-        for slot in [slot for slot in self._frozen if slot.table[slot.key].requires_grad]:
-            self._reshard()
-            self._frozen = [other for other in self._frozen if other is not slot]
-            self._track(slot)
+        if any(slot.table[slot.key].requires_grad for slot in self._frozen):
+            self.trainer.parallel.reshard()
+            frozen, self._frozen = self._frozen, []
+            for slot in frozen:
+                (self._track if slot.table[slot.key].requires_grad else self._frozen.append)(slot)
 
     def _track(self, slot: _Slot) -> None:
         tensor = slot.table[slot.key].detach()
@@ -110,7 +115,7 @@ class ModelEMA(HookBase):
 
     @torch.no_grad()
     def _update(self) -> None:
-        self._reshard()
+        self.trainer.parallel.reshard()
         self._thaw()
         self.updates += 1
         _lerp(*self._tensors(), 1 - self.beta(self.updates))
@@ -118,26 +123,21 @@ class ModelEMA(HookBase):
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's part of the averages, and of the live tensors."""
         live = [table[key] for table, key, _ in self._slots]
-        if not self.trainer.is_sharded:
+        if not self.trainer.parallel.is_sharded:
             return self._averages, live
-        return [_local(average) for average in self._averages], [_local(tensor) for tensor in live]
-
-    def _reshard(self) -> None:
-        """After a forward with no backward, FSDP2 may still hold gathered copies in place of the shards."""
-        if self.trainer.is_sharded:
-            reshard(self.trainer.module)
+        return [local(average) for average in self._averages], [local(tensor) for tensor in live]
 
     def _overwrite(self, values: list[Tensor]) -> None:
-        self._reshard()
+        self.trainer.parallel.reshard()
         with torch.no_grad():
-            torch._foreach_copy_(self._tensors()[1], values)
+            foreach_copy_(self._tensors()[1], values)
         torch.clear_autocast_cache()
 
     @contextmanager
     def ema_scope(self) -> Iterator[None]:
         """Within the block the model holds the average. The live weights come back exactly, whatever happens."""
         self._catch_up()
-        self._reshard()
+        self.trainer.parallel.reshard()
         with torch.no_grad():
             averages, live = self._tensors()
             saved = [tensor.clone() for tensor in live]
@@ -154,7 +154,7 @@ class ModelEMA(HookBase):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start()
-        self._reshard()
+        self.trainer.parallel.reshard()
         saved, slots = state["ema_state_dict"], self._slots + self._frozen
         self.updates = state["updates"]
         self._slots, self._averages, self._frozen = [], [], []
@@ -185,23 +185,19 @@ def _find_slots(model: nn.Module) -> list[_Slot]:
     return [slot._replace(names=saved_names.get(identity, slot.names)) for identity, slot in slots.items()]
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def _restore(average: Any, saved: Tensor, name: str) -> None:
     if saved.shape != average.shape:
         raise CheckpointError(f"The saved average of {name} is {tuple(saved.shape)}, not {tuple(average.shape)}.")
-    _local(average).copy_(_local(shard_like(saved, average)))
+    local(average).copy_(local(shard_like(saved, average)))
 
 
 def _lerp(averages: list[Tensor], live: list[Tensor], weight: float) -> None:
     """average += weight * (live - average). Weights of another dtype are converted a part at a time."""
     if all(average.dtype is tensor.dtype for average, tensor in zip(averages, live, strict=True)):
-        torch._foreach_lerp_(averages, live, weight)
+        foreach_lerp_(averages, live, weight)
         return
     parts = math.ceil(sum(average.numel() for average in averages) / _CONVERTED_AT_ONCE)
     for part in range(min(parts, len(averages))):
         converted = [torch.empty_like(average) for average in averages[part::parts]]
-        torch._foreach_copy_(converted, live[part::parts])
-        torch._foreach_lerp_(averages[part::parts], converted, weight)
+        foreach_copy_(converted, live[part::parts])
+        foreach_lerp_(averages[part::parts], converted, weight)

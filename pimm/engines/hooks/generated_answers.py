@@ -10,7 +10,6 @@ import torch
 from pimm.datasets.multimodal import MultiModalTaskEncoder
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.every_n import EveryN
-from pimm.engines.inference import wants_ema
 from pimm.utils.errors import ConfigError
 
 logger = logging.getLogger("pimm")
@@ -50,7 +49,7 @@ class GeneratedAnswers(EveryN):
 
     def check_setup(self) -> None:
         trainer = self.trainer
-        wants_ema(trainer, self.is_ema)
+        trainer.wants_ema(self.is_ema)
         if not getattr(trainer.module, "generates", False):
             raise ConfigError("it needs a HuggingFaceCausalLM or a HuggingFaceVisionLanguageModel.")
         if not trainer.cfg.evaluate:

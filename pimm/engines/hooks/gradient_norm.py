@@ -6,7 +6,9 @@ import torch
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
+from pimm.parallel.tensors import whole
 from pimm.utils.errors import ConfigError
+from pimm.utils.torch_compat import foreach_norm
 
 
 @HOOKS.register_module()
@@ -45,8 +47,8 @@ class GradientNormLogger(HookBase):
         if not grads:
             return
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads.values()]
-        norms: Any = torch.stack(torch._foreach_norm(dense, self.norm_type))
-        norms = (norms.full_tensor() if self.trainer.is_sharded else norms).float()
+        norms: Any = torch.stack(foreach_norm(dense, self.norm_type))
+        norms = whole(norms).float()
         values = {f"{self.prefix}/total": torch.linalg.vector_norm(norms, self.norm_type)}
         if self.log_per_layer:
             values |= {f"{self.prefix}/layers/{name}": norm for name, norm in zip(grads, norms, strict=True)}

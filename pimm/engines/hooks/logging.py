@@ -8,15 +8,12 @@ from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
-
 from pimm.config.config import plain
-from pimm.engines.gradients import is_scalar
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.events import is_scalar
 from pimm.utils.timer import clock_text
-from pimm.writers.records import Weighted
 
 logger = logging.getLogger("pimm")
 
@@ -69,13 +66,6 @@ class IterationTimer(HookBase):
         self.warmup_iter = warmup_iter
         self._steps = 0
         self._seconds = 0.0
-        self._text_every = 1
-
-    def before_train(self) -> None:
-        """Where only `InformationWriter` could read the text, make it only for the steps that that logs."""
-        others = [call.hook for call in self.trainer.calls.phases["after_step"] if call.hook is not self]
-        if len(others) == 1 and type(others[0]) is InformationWriter:
-            self._text_every = others[0].log_frequency
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -87,8 +77,6 @@ class IterationTimer(HookBase):
         data.update(data_time, counts)
         batch.update(batch_time, counts)
         self._seconds += batch_time * counts
-        if trainer.global_step % self._text_every:
-            return
         if counts:
             data_mean, batch_mean, pace = data.avg, batch.avg, self._seconds / (self._steps - self.warmup_iter)
         else:
@@ -116,35 +104,25 @@ class InformationWriter(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        logs, info, histories = trainer.logs, trainer.comm_info, trainer.storage.histories()
-        is_due = trainer.global_step % self.log_frequency == 0
-        outputs = info.get("model_output_dict") or {}
+        info, result, histories = trainer.comm_info, trainer.step_result, trainer.storage.histories()
+        outputs, values = info.get("model_output_dict") or {}, {}
         for key, name, tag in _columns(tuple(outputs)):
-            if not is_scalar(value := outputs[key]):
-                continue
-            if name not in self._tags:
-                self._add(name)
-            is_ready = type(value) is Tensor and not logs.deferred and value.is_floating_point()
-            value = value.item() if is_ready else logs.scalar(tag, value)
-            histories[name].update(value, trainer.mean_share)
-            if is_due and logs.deferred:
-                logs.row[tag] = Weighted(value, trainer.step_share)
-            elif is_due and trainer.step_share:
-                logs.row[tag] = value
-        if is_due:
-            logs.row["params/lr"] = logs.scalar("params/lr", trainer.lr)
-            logs.render = self._render
+            if is_scalar(value := outputs[key]):
+                if name not in self._tags:
+                    self._add(name)
+                histories[name].update(value, 0 if result.is_faulty else result.weight)
+                values[tag] = value
+        if trainer.global_step % self.log_frequency == 0:
+            trainer.log(values, result.weight)
+            trainer.log({"params/lr": trainer.lr})
+            trainer.log_line(self._render)
             rounds, steps = trainer.max_epoch or "?", info["iter_per_epoch"] or "?"
-            info["iter_info"] = (
-                f"Train: [{trainer.epoch + 1}/{rounds}][{trainer.steps_in_round}/{steps}] {info['iter_info']}"
-            )
+            info["iter_info"] = f"Train: [{trainer.epoch + 1}/{rounds}][{info['iter'] + 1}/{steps}] {info['iter_info']}"
 
     def _add(self, name: str) -> None:
         self._tags = {**self._tags, name: f"train_batch/{name}"}  # Replaced, since the writer's thread reads it.
         if self.step_offset:
-            self.trainer.logs.offsets.update(
-                dict.fromkeys((self._tags[name], f"train/{name}", "params/lr"), self.step_offset)
-            )
+            self.trainer.offset_steps([self._tags[name], f"train/{name}", "params/lr"], self.step_offset)
 
     def _render(self, text: str, values: dict[str, Any]) -> str:
         for name, tag in self._tags.items():
@@ -154,8 +132,9 @@ class InformationWriter(HookBase):
 
     def after_epoch(self) -> None:
         trainer, histories = self.trainer, self.trainer.storage.histories()
-        met = [name for name in self._tags if name in histories and histories[name].count]
-        trainer.log({f"train/{name}": Weighted(histories[name].avg, histories[name].count) for name in met})
+        for name in self._tags:
+            if name in histories and histories[name].count:
+                trainer.log({f"train/{name}": histories[name].avg}, histories[name].count)
 
     def state_dict(self) -> dict[str, Any]:
         return {"names": list(self._tags)}

@@ -10,10 +10,9 @@ from torch import nn
 
 from pimm.checkpoint.store import BEST, CheckpointStore
 from pimm.checkpoint.weights import load_weights, read_weights
-from pimm.datasets.evaluation import EvalLoader
+from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.inference import wants_ema
 from pimm.engines.test import build_tester
 from pimm.utils.errors import ConfigError
 
@@ -30,7 +29,7 @@ class PreciseEvaluator(HookBase):
         self.is_ema = is_ema
 
     def check_setup(self) -> None:
-        wants_ema(self.trainer, self.is_ema)
+        self.trainer.wants_ema(self.is_ema)
         if self.is_ema and self._tests_given_weights() and not self.trainer.cfg.weight_ema:
             raise ConfigError("test_only=True tests `weight` as it is loaded. For its average, set weight_ema=True.")
         # Built now, so that a mistake in `data.test` shows before training and not after it.
@@ -63,12 +62,15 @@ class PreciseEvaluator(HookBase):
         if self._tests_given_weights():  # Nothing has been averaged in this run.
             return False
         chooser = next((hook for hook in self.trainer.hooks if hook.select_best is True), None)
-        return wants_ema(self.trainer, getattr(chooser, "is_ema", False) if self.is_ema is None else self.is_ema)
+        return self.trainer.wants_ema(getattr(chooser, "is_ema", False) if self.is_ema is None else self.is_ema)
 
     def _test(self, tester: Any, checkpoint: Path | None) -> None:
         trainer, use_ema = self.trainer, self._uses_ema()
         trainer.logger.info(f"Testing {'the average of ' if use_ema else ''}{checkpoint or 'the weights as they are'}")
-        with trainer.evaluating(ema=use_ema and checkpoint is None), self._whole_model(checkpoint, use_ema) as model:
+        with (
+            trainer.evaluating(use_ema and checkpoint is None, amp=False),
+            self._whole_model(checkpoint, use_ema) as model,
+        ):
             tester.model = model
             figures = tester.test()
         trainer.log({f"test/{name}": value for name, value in (figures or {}).items()})
@@ -77,20 +79,14 @@ class PreciseEvaluator(HookBase):
     def _whole_model(self, checkpoint: Path | None, use_ema: bool) -> Iterator[nn.Module]:
         """A model with the weights to test, which each rank can call on its own."""
         trainer, module = self.trainer, self.trainer.module
-        if checkpoint is None and not trainer.is_sharded:
+        if checkpoint is None and not trainer.parallel.is_sharded:
             yield module
             return
-        live = {key: _on_host(value) for key, value in module.state_dict().items()}
-        model = trainer.build_model().to(trainer.device) if trainer.is_sharded else module
+        live = trainer.parallel.full_state_dict(module)
+        model = trainer.build_model().to(trainer.device) if trainer.parallel.is_sharded else module
         try:
             load_weights(model, live if checkpoint is None else read_weights(checkpoint, use_ema), strict=True)
             yield model
         finally:
             if model is module:
                 module.load_state_dict(live)
-
-
-def _on_host(value: Any) -> Any:
-    if hasattr(value, "full_tensor"):
-        value = value.full_tensor()
-    return value.to("cpu", copy=True) if hasattr(value, "is_cpu") else copy.deepcopy(value)

@@ -8,27 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pimm.datasets.batches import MicroBatch
-from pimm.datasets.evaluation import EvalLoader, batches_of
-from pimm.datasets.samples import sample_name
+from pimm.datasets.loading.batches import MicroBatch
+from pimm.datasets.loading.evaluation import EvalLoader
+from pimm.datasets.protocol import sample_name
 from pimm.datasets.transform.points import checked_inverse
+from pimm.engines.evaluate import loss_of
 from pimm.engines.hooks.builder import HOOKS
-from pimm.engines.hooks.default import HookBase
-from pimm.engines.inference import wants_ema
+from pimm.engines.hooks.evaluator import Evaluator
 from pimm.models.heads import cloud_index
-from pimm.utils import comm
 from pimm.utils.class_report import ClassReport
 from pimm.utils.errors import ConfigError
 
 
 @HOOKS.register_module()
-class SemSegEvaluator(HookBase):
+class SemSegEvaluator(Evaluator):
     """Scores `seg_logits` against `segment`, or through `inverse` against `origin_segment`. Selects on `mIoU`.
 
     It runs after each round or, with `every_n_steps`, at those steps instead. Every cloud counts once.
     """
 
-    evaluates = True
+    metric, amp = "mIoU", False
 
     def __init__(
         self, write_cls_iou: bool = False, every_n_steps: int = 0, select_best: bool = True, is_ema: bool = False
@@ -41,58 +40,47 @@ class SemSegEvaluator(HookBase):
         self.is_ema = is_ema
 
     def check_setup(self) -> None:
-        trainer = self.trainer
-        self.select_best = self.select_best and trainer.cfg.evaluate
-        if trainer.cfg.evaluate:
-            if trainer.val_loader is None:
-                raise ConfigError("it needs data.val. Add that, or set evaluate=False.")
-            wants_ema(trainer, self.is_ema)
-            ClassReport(trainer.cfg.data)  # Checks `data.names`.
+        super().check_setup()
+        if self.trainer.cfg.evaluate:
+            self.report = ClassReport(self.trainer.cfg.data)  # Checks `data.names`.
 
     def after_step(self) -> None:
         if self.every_n_steps and self.trainer.global_step % self.every_n_steps == 0:
-            self._run(f"step {self.trainer.global_step}")
+            self.publish(f"step {self.trainer.global_step}")
 
     def after_epoch(self) -> None:
         if not self.every_n_steps:
-            self._run(f"{self.trainer.epoch + 1}/{self.trainer.max_epoch or '?'}")
+            super().after_epoch()
 
     def rehearse(self) -> None:
         if self.every_n_steps:
-            self._run(f"step {self.trainer.global_step}")
+            self.publish(f"step {self.trainer.global_step}")
 
-    def _run(self, when: str) -> None:
-        trainer = self.trainer
-        if not trainer.cfg.evaluate:
-            return
-        figures, report = self.evaluate()
-        values = {f"val/{name}": value for name, value in figures.items()}
-        trainer.logger.info(f"Val: [{when}] " + " ".join(f"{tag}: {value:.4f}" for tag, value in values.items()))
-        for line in report.lines():
-            trainer.logger.info(line)
-        if self.write_cls_iou:
-            values |= {f"val/cls_{number}-{name} IoU": iou for number, name, iou, _, _ in report.rows()}
-        trainer.log(values)
-        if self.select_best:
-            trainer.report_metric("mIoU", figures["mIoU"])
+    def validate(self) -> dict[str, float]:
+        figures, self.report = self.evaluate()
+        rows = self.report.rows() if self.write_cls_iou else []
+        by_class = {f"val/cls_{number}-{name} IoU": iou for number, name, iou, _, _ in rows}
+        return {f"val/{name}": value for name, value in figures.items()} | by_class
+
+    def describe(self, when: str, values: Mapping[str, float]) -> list[str]:
+        overall = {tag: value for tag, value in values.items() if not tag.startswith("val/cls_")}
+        return [*super().describe(when, overall), *self.report.lines()]
 
     def evaluate(self) -> tuple[dict[str, float], ClassReport]:
         """`loss`, `mIoU`, `mAcc` and `allAcc` over `data.val`, and the classes' own. All ranks call this together."""
-        trainer = self.trainer
-        report, totals = ClassReport(trainer.cfg.data), torch.zeros(2, dtype=torch.float64)
-        with trainer.evaluating(wants_ema(trainer, self.is_ema)) as model:
-            for batch in batches_of(_noting_inverse_ends(trainer.val_loader)):
-                inputs = trainer.to_device(batch.data)
-                outputs = model(dict(inputs))
-                if batch.samples:
-                    self._score(report, batch, inputs, outputs)
-                    count = float(outputs.get("loss_count", batch.samples)) if "loss" in outputs else 0
-                    totals += totals.new_tensor([float(outputs["loss"]) * count, count]) if count else 0
-        report.join_ranks()
+        report = ClassReport(self.trainer.cfg.data)
+
+        def score(model: Any, batch: MicroBatch) -> dict[str, Any]:
+            outputs = model(dict(batch.data))
+            if batch.samples:
+                self._score(report, batch, batch.data, outputs)
+            return loss_of(outputs, batch)
+
+        scores = self.scores(score, _noting_inverse_ends(self.trainer.val_loader))
+        report.join_ranks(self.trainer.parallel.data.all_gather)
         if not report.figures():
             raise ConfigError("data.val has no labelled point. Give it labels, or set evaluate=False.")
-        loss, count = comm.all_reduce(totals).tolist()
-        return ({"loss": loss / count} if count else {}) | report.figures(), report
+        return ({"loss": scores["loss"].mean} if scores else {}) | report.figures(), report
 
     def _score(self, report: ClassReport, batch: MicroBatch, inputs: Any, outputs: Any) -> None:
         is_full = "inverse" in inputs and "origin_segment" in inputs

@@ -11,7 +11,6 @@ from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.every_n import EveryN
 from pimm.models.sequence.flops import TransformerShape, peak_flops
 from pimm.models.sequence.streams import get_padding_stats
-from pimm.utils import comm
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
 from pimm.utils.packed import BatchLayout, find_layout
@@ -79,23 +78,22 @@ class SequencePackingPadding(EveryN):
                 kept = {"attention_mask": mask.bool()}
             self._pending.append((kept, outputs.get("padded_token_length")))
         if len(self._pending) >= _MAX_PENDING:
-            self._settle()
+            self._materialize()
         self._sums["steps"] += 1
         self._stop_clock()
         super().after_step()
 
     def _micro_batches(self) -> list[tuple[Mapping[str, Any], Mapping[str, Any]]]:
         """The step's batches and outputs on this rank, without fillers."""
-        trainer = self.trainer
-        steps = zip(trainer.comm_info["micro_batches"], trainer.micro_outputs, trainer.micro_samples, strict=False)
-        return [(batch if isinstance(batch, Mapping) else {}, outputs) for batch, outputs, samples in steps if samples]
+        steps = zip(self.trainer.step_data.micro_batches, self.trainer.step_result.micro_outputs, strict=False)
+        return [(own.data if isinstance(own.data, Mapping) else {}, outputs) for own, outputs in steps if own.samples]
 
     def _stop_clock(self) -> None:
         now = time.perf_counter()
         self._seconds += now - self._last
         self._last = now
 
-    def _settle(self) -> None:
+    def _materialize(self) -> None:
         for batch, padded in self._pending:
             if (layout := find_layout(batch)) is not None:
                 self._add(layout, layout.positions if padded is None else int(padded))
@@ -119,7 +117,13 @@ class SequencePackingPadding(EveryN):
         """The sums over all ranks. So `steps` and `seconds` count each step once for every rank."""
         timed = {"timed_tokens": self._sums["tokens"], "timed_flops": self._sums["flops"], "seconds": self._seconds}
         own = {name: self._sums[name] + self._carried[name] for name in _SUMS} | timed
-        return dict(zip(own, comm.all_reduce(torch.tensor([*own.values()], dtype=torch.float64)).tolist(), strict=True))
+        return dict(
+            zip(
+                own,
+                self.trainer.parallel.data.sum(torch.tensor([*own.values()], dtype=torch.float64)).tolist(),
+                strict=True,
+            )
+        )
 
     def every_n_impl(
         self, trainer: Any, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
@@ -127,7 +131,7 @@ class SequencePackingPadding(EveryN):
         if trainer.device.type == "cuda":
             torch.cuda.synchronize(trainer.device)
             self._stop_clock()
-        self._settle()
+        self._materialize()
         lengths, totals = self._lengths(), self._totals()
         marks = {name.lower(): mark for name, mark in get_padding_stats(trainer.module).items()}
         trainer.log({_PREFIX + name: value for name, value in (marks | lengths | self._rates(totals)).items()})
@@ -152,7 +156,7 @@ class SequencePackingPadding(EveryN):
     def _rates(self, totals: dict[str, float]) -> dict[str, float]:
         if not totals["positions"]:
             return {}
-        ranks = comm.get_world_size()
+        ranks = self.trainer.parallel.data_size
         ratios = {
             "real_token_share": (totals["tokens"], totals["positions"]),
             "tokens_per_second": (totals["timed_tokens"], totals["seconds"] / ranks),
@@ -168,11 +172,14 @@ class SequencePackingPadding(EveryN):
         return {name: above / below for name, (above, below) in ratios.items() if below}
 
     def state_dict(self) -> dict[str, Any]:
-        self._settle()
-        return {"ranks": comm.get_world_size(), **{name: self._sums[name] + self._carried[name] for name in _SUMS}}
+        self._materialize()
+        return {
+            "ranks": self.trainer.parallel.data_size,
+            **{name: self._sums[name] + self._carried[name] for name in _SUMS},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """On another number of ranks one rank's sums say nothing, so the next report covers the new job alone."""
         self._reset()
-        if state["ranks"] == comm.get_world_size():
+        if state["ranks"] == self.trainer.parallel.data_size:
             self._carried = {name: state[name] for name in _SUMS}

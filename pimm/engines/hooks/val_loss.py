@@ -1,20 +1,20 @@
 """A held-out loss that depends on the weights alone."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from pimm.datasets.batches import MicroBatch
+from pimm.datasets.loading.batches import MicroBatch
+from pimm.engines.evaluate import evaluate, loss_of
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.draw_sample import EveryNDrawSample
-from pimm.engines.inference import cast_floats, model_dtype
 from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions
-from pimm.models.diffusion.scoring import predict_x0
-from pimm.utils import comm
+from pimm.models.diffusion.scoring import model_dtype, predict_x0
 from pimm.utils.errors import ConfigError
-from pimm.utils.events import to_numbers
+from pimm.utils.nested import cast_floats
 
 _DRAWING_ARGUMENTS = {"n_viz_sample", "guidance", "num_sampling_step", "fps"}
 
@@ -92,53 +92,28 @@ class ValLossComputation(EveryNDrawSample):
         """One pass over the held-out data, and its figures by tag. All ranks must call it, and all get the result."""
         with self._evaluating(self.trainer) as model:
             sigmas = validation_sigmas(model, self.n_sigmas_for_x0_prediction) if is_denoising(model) else []
-            totals = self._totals(model, sigmas)
-        samples, count, *sums = comm.all_reduce(totals).tolist()
-        if not count:
-            cause = f"the loss_count of all {samples:.0f} samples is 0" if samples else "it is empty"
+            scores = evaluate(self.loader, partial(_score, model, model_dtype(model), sigmas), self.trainer.parallel)
+        samples = int(scores["samples"].weight) if scores else 0
+        if "loss" not in scores:
+            cause = f"the loss_count of all {samples} samples is 0" if samples else "it is empty"
             raise ConfigError(f"data.{self.val_dataset_name or 'val'} gives no validation loss: {cause}.")
-        values = {self._tag("loss"): sum(sums) / len(sums) / count, self._tag("samples"): int(samples)}
-        for sigma, total in zip(sigmas, sums, strict=False):
-            values[self._suffixed(f"val_mse_{self.weights_tag}/Sigma{sigma:.5f}")] = total / count
+        values = {self._tag("loss"): float(np.mean(scores["loss"].mean)), self._tag("samples"): samples}
+        for sigma, error in zip(sigmas, np.atleast_1d(scores["loss"].mean).tolist(), strict=False):
+            values[self._suffixed(f"val_mse_{self.weights_tag}/Sigma{sigma:.5f}")] = error
         return values
 
-    def _totals(self, model: Any, sigmas: list[float]) -> Tensor:
-        """This rank's samples, their count of items, and the summed loss or the summed error at each level."""
-        dtype, samples = model_dtype(model), 0
-        scores: list[Any] = []
-        for batch in self.loader.batches():
-            data = with_captions(model, cast_floats(self.trainer.to_device(batch.data), dtype))
-            score = _x0_errors(model, data, batch, sigmas) if sigmas else _loss_and_count(model, data, batch)
-            if batch.samples:
-                samples += batch.samples
-                scores.append(score)
-        sums = (_sum_errors if sigmas else _sum_losses)(scores) if scores else [0] * (1 + max(len(sigmas), 1))
-        return torch.tensor([samples, *sums], dtype=torch.float64)
 
-
-def _x0_errors(model: Any, data: Any, batch: MicroBatch, sigmas: list[float]) -> Tensor:
-    """(levels, B)."""
+def _score(model: Any, dtype: torch.dtype, sigmas: list[float], batch: MicroBatch) -> dict[str, Any]:
+    """The model's own loss or, given noise levels, the mean x0 error at each."""
+    data, counted = with_captions(model, cast_floats(batch.data, dtype)), {"samples": (1, batch.samples)}
+    if not sigmas:
+        outputs = model(data)
+        if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
+            raise ConfigError(f"{type(model).__name__} returns no 'loss' in eval mode, which ValLossComputation needs.")
+        return counted | loss_of(outputs, batch)
     x0, condition = model.get_x0_and_condition(data)
     if batch.samples and len(x0) != batch.samples:
         raise ValueError(f"get_x0_and_condition gave {len(x0)} rows of x0 for a batch of {batch.samples} samples.")
     ids = batch.ids if batch.samples else range(len(x0))
-    return torch.stack([error for _, error in predict_x0(model, x0, condition, ids, sigmas)])
-
-
-def _sum_errors(scores: list[Tensor]) -> list[float]:
-    errors = torch.cat(scores, dim=1).cpu().double()
-    return [errors.shape[1], *errors.sum(dim=1).tolist()]
-
-
-def _loss_and_count(model: Any, data: Any, batch: MicroBatch) -> tuple[Any, Any]:
-    outputs = model(data)
-    if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
-        raise ConfigError(f"{type(model).__name__} returns no 'loss' in eval mode, which ValLossComputation needs.")
-    loss = outputs["loss"]  # On a GPU it stays there until the pass ends, so that no batch waits for the device.
-    return loss.item() if getattr(loss, "is_cpu", False) else loss, outputs.get("loss_count", batch.samples)
-
-
-def _sum_losses(scores: list[tuple[Any, Any]]) -> list[float]:
-    losses, counts = map(to_numbers, zip(*scores, strict=True))
-    # A mean over nothing may be NaN, and counts for nothing.
-    return [sum(counts), sum(float(loss) * count for loss, count in zip(losses, counts, strict=True) if count > 0)]
+    errors = torch.stack([error for _, error in predict_x0(model, x0, condition, ids, sigmas)])
+    return counted | {"loss": (errors.cpu().double().mean(dim=1), len(x0))}

@@ -34,3 +34,9 @@ def predict_x0(
         if prediction.shape != x0.shape:
             raise ValueError(f"denoise returned shape {tuple(prediction.shape)} for x of shape {tuple(x0.shape)}.")
         yield prediction, (prediction - wide).square().reshape(len(x0), -1).mean(dim=1)
+
+
+def model_dtype(model: torch.nn.Module) -> torch.dtype:
+    """The dtype of the first floating parameter that trains, else of the first of all."""
+    floating = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    return next((own.dtype for own in floating if own.requires_grad), floating[0].dtype if floating else torch.float32)

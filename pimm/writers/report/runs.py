@@ -1,6 +1,7 @@
 """What a report needs from a run's folder. It only reads, and runs none of the folder's code."""
 
 import errno
+import fcntl
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from pimm.utils.errors import ConfigError, suggest
 from pimm.writers import jsonl
 from pimm.writers.report.curves import Curve, read_metrics
 
-RECORD, RECORD_VERSION = "run.json", 1
+RECORD, RECORD_VERSION = "run.json", 2
 _GRID = re.compile(r"step_(\d+)_(.+)")
 
 
@@ -112,10 +113,11 @@ def _read_record(run: Run) -> None:
 
 
 def _may_be_held(folder: Path) -> bool:
-    """Whether a job has the folder's lock, or the file system cannot tell. The lock is tested, never taken."""
+    """Whether a job has the folder's lock, or the file system cannot tell."""
     try:
         with open(folder / ".lock", "rb") as file:
-            os.lockf(file.fileno(), os.F_TEST, 0)
+            os.lockf(file.fileno(), os.F_TEST, 0)  # The kind of lock that a job of format 1 holds.
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return error.errno != errno.ENOENT
     return False

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from pimm.datasets import collate_fn, tally
+from pimm.datasets.loading.order import ShuffledOrder
 from pimm.datasets.multimodal import MultiModalTaskEncoder, TextSample
-from pimm.datasets.order import ShuffledOrder
 from pimm.datasets.packing import build_packing, pack_lengths
 from pimm.datasets.packing.epochs import DROPPED, PackedOrder
 from pimm.datasets.packing.fingerprint import fingerprint

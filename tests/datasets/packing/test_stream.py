@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pimm.datasets import collate_fn, tally
+from pimm.datasets.loading.stream import SeededStream
 from pimm.datasets.packing import build_packing
-from pimm.datasets.stream import SeededStream
 from pimm.utils.errors import ConfigError, SampleError
 
 

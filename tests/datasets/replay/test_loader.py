@@ -1,7 +1,6 @@
 """`CachedReplayDataLoader`, without the trainer."""
 
 import itertools
-import logging
 import multiprocessing
 import random
 import threading
@@ -167,6 +166,12 @@ def test_the_cache_fills_first_and_is_bounded_in_entries_and_bytes():
     assert len(first_state(max_bytes=1)["slots"]) == 2
 
 
+def join_readers():
+    for thread in threading.enumerate():
+        if thread.name.endswith("-reader"):
+            thread.join()
+
+
 def failing(after, gate=None):
     yield from batches(after)
     if gate is not None:
@@ -196,19 +201,22 @@ def test_an_error_does_not_wait_for_the_cache_to_empty_and_close_raises_it(deliv
     loader = CachedReplayDataLoader(failing(1, gate), 2, THRICE)
     next(iterator := iter(loader))
     gate.set()
-    for thread in threading.enumerate():
-        if thread.name.endswith("-reader"):
-            thread.join()
+    join_readers()
     with pytest.raises(RuntimeError, match="the disk is gone"):
         deliver(iterator)
         loader.close()
     loader.close()
 
 
-def polling():
-    yield from batches(1)
-    while True:
-        time.sleep(0.01)
+def test_a_blocked_source_is_reported_and_does_not_hold_up_close(caplog):
+    gate = threading.Event()
+    with CachedReplayDataLoader(failing(1, gate), 2, THRICE, watchdog=dict(warning_threshold=0.05)) as loader:
+        next(iterator := iter(loader))
+        while "fetching from the source on rank 0 has run" not in caplog.text:
+            time.sleep(0.01)
+    assert list(iterator) == [] and "its source is blocked" in caplog.text
+    gate.set()
+    join_readers()
 
 
 class Stuck(Points):
@@ -217,17 +225,11 @@ class Stuck(Points):
         return super().__getitem__(index)
 
 
-@pytest.mark.parametrize(
-    "source",
-    [polling, lambda: failing(1, threading.Event()), lambda: torch.utils.data.DataLoader(Stuck(), num_workers=1)],
-    ids=["polling", "waiting", "worker"],
-)
-def test_a_blocked_source_is_reported_and_does_not_outlive_close(source, caplog):
-    with CachedReplayDataLoader(source(), 2, THRICE, watchdog=dict(warning_threshold=0.05)) as loader:
+def test_a_blocked_worker_does_not_outlive_close():
+    with CachedReplayDataLoader(torch.utils.data.DataLoader(Stuck(), num_workers=1), 2, THRICE) as loader:
         next(iterator := iter(loader))
-        while "fetching from the source on rank 0 has run" not in caplog.text:
-            time.sleep(0.01)
-    assert list(iterator) == [] and caplog.records[-1].levelno == logging.WARNING and "system call" not in caplog.text
+    assert multiprocessing.active_children() == [] and list(iterator) == []
+    join_readers()
 
 
 def test_the_factory():

@@ -6,7 +6,6 @@ from PIL import Image
 from torch import nn
 
 from pimm.checkpoint.weights import read_weights
-from pimm.datasets.evaluation import EvalLoader
 from pimm.engines.train import build_trainer
 from pimm.models import build_model
 from pimm.models.diffusion.scoring import fixed_noise
@@ -163,14 +162,6 @@ def test_the_first_samples_are_taken(tmp_path, arguments, count):
     first = torch.utils.data.default_collate([Points(103)[index] for index in range(count)])
     assert (row["step"], row["val_samples/reg"]) == (6, count)
     assert row["val_loss/reg"] == pytest.approx(trainer.module(first)["loss"].item(), abs=1e-6)
-
-
-def test_cheap_samples_that_are_read_ahead_keep_their_batches(monkeypatch):
-    monkeypatch.setattr("pimm.datasets.samples._CHEAP_SECONDS", 1)
-    loader = EvalLoader(range(200), 3)
-    expected = [list(range(200)[start : start + 3]) for start in range(0, 200, 3)]
-    assert [(batch.ids, batch.data.tolist()) for batch in loader.batches()] == [(ids, ids) for ids in expected]
-    assert loader._samples.is_cheap
 
 
 class Typed(torch.utils.data.Dataset):

@@ -1,0 +1,1 @@
+"""From a dataset to the batches of a step: the order, fetching, the workers and the feeds."""

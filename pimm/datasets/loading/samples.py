@@ -1,0 +1,67 @@
+"""Loads samples by index, each under its own seed, and deals with those that fail."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pimm.datasets import tally
+from pimm.datasets.protocol import sample_name
+from pimm.utils.errors import ConfigError, SampleError, format_error
+from pimm.utils.seeding import derive_seed, seed_at, seed_host
+
+BAD_SAMPLES = "bad_samples"
+_loading: list[Any] = []  # The dataset and the index of the sample that this process is loading.
+
+
+def now_loading() -> str:
+    """A sentence that names the sample being loaded, or nothing. Another thread may ask."""
+    return f"It is loading sample {sample_name(*sample)}." if (sample := tuple(_loading)) else ""
+
+
+def report_bad_sample(name: str, error: Exception, allowed: int) -> None:
+    """Count a failed load, or raise if none is allowed. The note's first line identifies the sample."""
+    if isinstance(error, ConfigError):
+        raise error
+    if not allowed:
+        raise SampleError(
+            f"Sample {name} failed to load: {type(error).__name__}: {error}\n"
+            "To go on past such samples in training, set data.max_bad_samples."
+        ) from error
+    tally.count(BAD_SAMPLES, note=f"Sample {name} failed to load.\n{format_error(error)}")
+
+
+class SampleLoader:
+    """`admit(index, sample)` may check or change each sample as it is loaded."""
+
+    def __init__(self, dataset: Any, max_bad_samples: int = 0, admit: Callable[[int, Any], Any] | None = None) -> None:
+        self.dataset = dataset
+        self.max_bad_samples = max_bad_samples
+        self.admit = admit
+
+    def load(
+        self, indices: Sequence[int], base: int, positions: Sequence[int], replace: bool = True
+    ) -> tuple[list[int], list[Any]]:
+        """The indices that were loaded, and their samples. A bad one is replaced or, without `replace`, left out."""
+        seeds = (seed_at(base, position) for position in positions)
+        try:
+            loaded = [self._load(index, seed, replace) for index, seed in zip(indices, seeds, strict=True)]
+        finally:
+            _loading.clear()
+        return [pair[0] for pair in loaded if pair], [pair[1] for pair in loaded if pair]
+
+    def _load(self, index: int, seed: int, replace: bool) -> tuple[int, Any] | None:
+        tried = {index}
+        while True:
+            _loading[:] = self.dataset, index
+            seed_host(seed)
+            try:
+                sample = self.dataset[index]
+                return index, sample if self.admit is None else self.admit(index, sample)
+            except Exception as error:
+                has_spare = len(tried) <= self.max_bad_samples and len(tried) < len(self.dataset)
+                report_bad_sample(sample_name(self.dataset, index), error, has_spare)
+            if not replace:
+                return None
+            while index in tried:
+                seed = derive_seed(seed, "replacement")
+                index = seed % len(self.dataset)
+            tried.add(index)

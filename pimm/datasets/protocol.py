@@ -1,0 +1,120 @@
+"""What a dataset may offer, and the base of datasets that are made of datasets.
+
+A dataset has `__len__` and `__getitem__`, or else it is a stream and has `__iter__`. All the rest is optional.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence, Sized
+from itertools import accumulate
+from typing import Any, Protocol, runtime_checkable
+
+from torch.utils.data import Dataset, IterableDataset
+
+from pimm.datasets.builder import build_dataset
+from pimm.datasets.loading.order import Order
+from pimm.utils.errors import ConfigError
+
+
+class DatasetExtras(Protocol):
+    """The optional members of a dataset. pimm asks for each by name."""
+
+    #: Joins a list of samples into a batch. `data.collate` overrides it.
+    collate_fn: Callable[[list[Any]], Any] | None
+
+    def bind_run(self, cfg: Any, model: Any) -> None:
+        """Called once the dataset is built, with the config and the model. May raise `ConfigError`."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Called with the number of the pass, in every process that loads."""
+
+    def sample_id(self, index: int) -> Any:
+        """A name for the sample, to give in errors."""
+
+    def make_order(self, seed: int) -> Order:
+        """The order of training, if it is not a plain shuffle."""
+
+    def blend(self) -> tuple[list[int], list[int]]:
+        """The sizes of the sources that lie end to end in it, and how often a pass draws from each."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Whatever can be saved and put back: a stream, a loader, a part of the trainer."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def has_state(source: Any) -> bool:
+    """Whether it is `Stateful`, by its own methods or by those that it forwards."""
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether `dataset` must be iterated, having no index."""
+    getitem = getattr(type(dataset), "__getitem__", Dataset.__getitem__)
+    return isinstance(dataset, IterableDataset) or (getitem is Dataset.__getitem__ and hasattr(dataset, "__iter__"))
+
+
+def sample_name(dataset: Any, index: Any) -> str:
+    """The index, and the dataset's own name for it if it has one."""
+    try:
+        return f"{index} ({dataset.sample_id(index)})"
+    except Exception:
+        return str(index)
+
+
+class CompositeDataset(Dataset[Any]):
+    """The samples of `datasets`, one dataset after another, `loop` times over. It passes the extras on to them."""
+
+    def __init__(self, datasets: Sequence[Any], loop: int = 1) -> None:
+        if not isinstance(datasets, list | tuple) or not datasets:
+            raise ConfigError(f"datasets={datasets!r} must be a list of one or more dict(type=..., ...).")
+        if loop < 1:
+            raise ConfigError(f"loop={loop} must be at least 1.")
+        self.datasets = [build_dataset(entry) if isinstance(entry, Mapping) else entry for entry in datasets]
+        for place, dataset in enumerate(self.datasets):
+            if is_stream(dataset) or not isinstance(dataset, Sized):
+                raise ConfigError(f"datasets[{place}] is a stream. Only datasets with a length can be joined.")
+        self.loop = loop
+        self.sizes = [len(dataset) for dataset in self.datasets]
+        self.starts = list(accumulate(self.sizes, initial=0))
+        self.collate_fn = getattr(self.datasets[0], "collate_fn", None)
+        self.test_mode = all(getattr(dataset, "test_mode", True) for dataset in self.datasets)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The dataset that holds a sample, and the sample's index in it."""
+        size = self.starts[-1] * self.loop
+        if not -size <= index < size:
+            raise IndexError(f"There is no sample {index} among {size}.")
+        index = int(index) % self.starts[-1]
+        place = bisect_right(self.starts, index) - 1
+        return place, index - self.starts[place]
+
+    def __getitem__(self, index: int) -> Any:
+        place, own = self.locate(index)
+        return self.datasets[place][own]
+
+    def __len__(self) -> int:
+        for place, (dataset, size) in enumerate(zip(self.datasets, self.sizes, strict=True)):
+            if len(dataset) != size:
+                raise ConfigError(
+                    f"datasets[{place}] had {size} samples when it was joined, and now has {len(dataset)}."
+                )
+        return self.starts[-1] * self.loop
+
+    def bind_run(self, cfg: Any, model: Any) -> None:
+        for dataset in self.datasets:
+            if hasattr(dataset, "bind_run"):
+                dataset.bind_run(cfg, model)
+
+    def set_epoch(self, epoch: int) -> None:
+        for dataset in self.datasets:
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)
+
+    def sample_id(self, index: int) -> Any:
+        place, own = self.locate(index)
+        dataset = self.datasets[place]
+        return dataset.sample_id(own) if hasattr(dataset, "sample_id") else f"{own} of datasets[{place}]"

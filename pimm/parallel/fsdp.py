@@ -1,0 +1,194 @@
+"""FSDP2: each rank holds a shard of every parameter, and the ranks gather one block at a time."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pimm.parallel.tensors import is_sharded_tensor
+from pimm.utils import comm, torch_compat
+from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.nested import map_leaves
+
+
+def is_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to this very module."""
+    return hasattr(module, "set_requires_gradient_sync")
+
+
+def shard(model: nn.Module, names: Sequence[str] | None, mesh: Any, dtype: torch.dtype | None) -> "Shards":
+    """Shard `model` in place. `names` are the classes of its blocks, and `dtype` is that of autocast, if it is on."""
+    if scalars := [name for name, parameter in model.named_parameters() if parameter.ndim == 0]:
+        raise ConfigError(
+            f"parallel.strategy='fsdp2' cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
+        )
+    fsdp = torch_compat.fsdp()
+    policy = fsdp.MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    # A block with tied weights stays with the root.
+    blocks = [block for block in _blocks(model, names) if all(uses[id(p)] == 1 for p in block.parameters())]
+    for unit in dict.fromkeys([*reversed(blocks), model]):
+        if not is_unit(unit):
+            fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
+    shards = Shards(model)
+    if dtype is not None:
+        for module in model.modules():
+            _compute_in_stored_dtype(module, mesh.device_type)
+    return shards
+
+
+def _blocks(model: nn.Module, names: Sequence[str] | None) -> list[nn.Module]:
+    if names is None:
+        return list(model.shard_blocks() if hasattr(model, "shard_blocks") else _repeated_layers(model))  # type: ignore[operator]
+    present = {type(module).__name__ for module in model.modules()}
+    for name in set(names) - present:
+        raise ConfigError(f"parallel.wrap: the model has no module of class {name!r}.{suggest(name, present)}")
+    return [module for module in model.modules() if type(module).__name__ in names and module is not model]
+
+
+def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The composite members of the outermost `ModuleList`s."""
+    for child in module.children():
+        is_callable = type(child).forward is not nn.Module.forward
+        if isinstance(module, nn.ModuleList) and is_callable and any(True for _ in child.children()):
+            yield child
+        else:
+            yield from _repeated_layers(child)
+
+
+def _compute_in_stored_dtype(module: nn.Module, device_type: str) -> None:
+    """Parameters travel in autocast's dtype. Widen those again that autocast would not have narrowed.
+
+    Those are the vectors, such as a norm layer's, and outside autocast all of them.
+    """
+    table = torch_compat.own_parameters(module)
+    dtypes = {name: own.dtype for name, own in table.items() if own is not None}
+    gathered: dict[str, Any] = {}
+
+    def widen(*_: Any) -> None:
+        is_mixed = torch.is_autocast_enabled(device_type)
+        gathered.update({name: table[name] for name in dtypes if table[name].ndim < 2 or not is_mixed})
+        table.update({name: own.to(dtypes[name]) for name, own in gathered.items()})
+
+    def put_back(*_: Any) -> None:
+        table.update(gathered)
+        gathered.clear()
+
+    if dtypes:
+        module.register_forward_pre_hook(widen)
+        module.register_forward_hook(put_back, prepend=True, always_call=True)
+
+
+def reshard(module: nn.Module) -> None:
+    """Drop the gathered parameters that FSDP2 keeps after a forward with no backward."""
+    for unit in filter(is_unit, module.modules()):
+        unit.reshard()  # type: ignore[operator]
+
+
+@contextmanager
+def gathering_in(model: nn.Module, methods: Sequence[str]) -> Iterator[None]:
+    """Within the block, these methods of a sharded model gather its parameters as `forward` does."""
+    added = [name for name in methods if is_unit(model) and hasattr(model, name) and name not in vars(model)]
+    for name in added:
+        torch_compat.fsdp().register_fsdp_forward_method(model, name)
+    try:
+        yield
+    finally:
+        for name in added:  # Left in place, they would run FSDP2's hooks twice when `forward` calls them in training.
+            delattr(model, name)
+
+
+class Shards:
+    """Keeps the ranks' exchanges matched when their batches use different layers.
+
+    FSDP2 exchanges whatever a rank happens to have, and ranks that differ get wrong numbers or abort. So a parameter
+    that a rank left unused gets a gradient of zero there, and the ranks compare which block they are about to gather.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._units = {name: unit for name, unit in model.named_modules() if is_unit(unit)}
+        self._places = [
+            (module, key) for module in model.modules() for key, _ in module.named_parameters(recurse=False)
+        ]
+        self._used: set[int] = set()
+        self._watched: dict[int, Tensor] = {}
+        numbers = {place: number for number, place in enumerate(self._places)}
+        for number, unit in enumerate(self._units.values()):
+            own = [
+                numbers[module, key]
+                for module in _own_modules(unit)
+                for key, _ in module.named_parameters(recurse=False)
+            ]
+            unit.register_forward_hook(torch.compiler.disable(partial(self._after_forward, number, own)), prepend=True)
+            if unit is not model:
+                unit.register_forward_pre_hook(torch.compiler.disable(partial(self._agree, number)), prepend=True)
+        self._root = model
+
+    def _agree(self, number: int, *_: Any) -> None:
+        """Stop unless all ranks are about to gather the unit `number`, or with -1 to leave the model."""
+        highest, negated_lowest = comm.all_reduce(torch.tensor([number, -number]), "max").tolist()
+        if highest != -negated_lowest:
+            name = list(self._units)[-negated_lowest if negated_lowest < 0 else highest]
+            raise RuntimeError(
+                f"The block {name} is not called, or is left unused, on some ranks, and FSDP2 needs all ranks to "
+                "gather it together. Set parallel.wrap to the classes of blocks that every batch passes through, or "
+                "use DDP with find_unused_parameters=True."
+            )
+
+    def _after_forward(self, number: int, places: list[int], unit: nn.Module, inputs: Any, outputs: Any) -> None:
+        if unit is self._root:
+            self._agree(-1)
+        if not torch.is_grad_enabled():
+            return
+        gathered = []
+        for place in places:
+            parameter = getattr(*self._places[place])
+            if parameter.requires_grad:
+                gathered.append(parameter)
+                if self._watched.get(place) is not parameter:
+                    self._watched[place] = parameter
+                    parameter.register_post_accumulate_grad_hook(lambda _, place=place: self._used.add(place))
+        pending = [gathered]
+
+        def before_backward(_: Tensor) -> None:
+            if pending:
+                self._agree(number)
+                for parameter in pending.pop():
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+
+        def watch(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaf.register_hook(before_backward)
+            return leaf
+
+        map_leaves(outputs, watch)
+
+    def begin_step(self) -> None:
+        self._used.clear()
+
+    @contextmanager
+    def gradient_sync(self, on: bool) -> Iterator[None]:
+        """Gradients are reduced after every micro-batch, which keeps them sharded."""
+        yield
+        self._agree(-1)
+
+    def end_backward(self) -> None:
+        """A parameter that no rank used has no gradient, as on one rank."""
+        used = torch.zeros(len(self._places), dtype=torch.uint8)
+        used[list(self._used)] = 1
+        for place in (comm.all_reduce(used, "max") == 0).nonzero().flatten().tolist():
+            if place in self._watched and is_sharded_tensor(parameter := getattr(*self._places[place])):
+                parameter.grad = None
+
+
+def _own_modules(unit: nn.Module) -> Iterator[nn.Module]:
+    """The unit, and the modules in it that belong to no inner unit."""
+    yield unit
+    for child in unit.children():
+        if not is_unit(child):
+            yield from _own_modules(child)

@@ -1,0 +1,177 @@
+"""This rank's device, its share of each batch, and the wrappers around its model."""
+
+import copy
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pimm.parallel import fsdp
+from pimm.parallel.ddp import Replicas, replicate
+from pimm.parallel.ranks import DataRanks
+from pimm.parallel.tensors import first_difference, is_sharded_tensor, whole
+from pimm.utils import comm, torch_compat
+from pimm.utils.arguments import argument_problems
+from pimm.utils.errors import ConfigError
+from pimm.utils.process import exit_with_parent
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own module, inside the wrappers of `torch.compile` and DDP."""
+    return _layers(model)[-1]
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    inner = model.module if isinstance(model, DistributedDataParallel) else torch_compat.inside_compile(model)
+    return [model] if inner is None else [model, *_layers(inner)]
+
+
+def pick_device(cfg: Any) -> torch.device:
+    """This rank's device."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if cfg.device == "auto" else cfg.device)
+    except RuntimeError:
+        raise ConfigError(f"device={cfg.device!r} must be 'auto' or one of torch's, such as 'cpu' or 'cuda'.") from None
+    if device.type == "cuda":
+        count, index = torch.cuda.device_count(), device.index
+        if index is None:
+            # With --gpus-per-task=1, Slurm shows each rank its own GPU alone.
+            index = 0 if count == 1 and "PIMM_SLURM_RANKS" in os.environ else int(os.environ.get("LOCAL_RANK", 0))
+        if index >= count:
+            raise ConfigError(f"device={cfg.device!r} needs GPU {index}, and {count} are visible. Set device=cpu.")
+        return torch.device("cuda", index)
+    if not getattr(getattr(torch, device.type, None), "is_available", bool)():
+        raise ConfigError(f"device={cfg.device!r} is not available here. Set device=auto.")
+    return device
+
+
+def join_ranks(device: torch.device, timeout: float) -> None:
+    """Connect to the other ranks that the environment names, unless that is done."""
+    if dist.is_initialized():
+        return
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        exit_with_parent(int(os.environ.get("PIMM_LAUNCHER_PID", os.getppid())))
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        comm.join("nccl" if device.type == "cuda" else "gloo", timedelta(seconds=timeout))
+
+
+class Parallel:
+    """`wrap` takes the model. After that, `model` is what a step calls and `module` is the user's own.
+
+    All ranks call the methods together. Slices, seeds, counts and metrics go by `data_rank` and `data_size`.
+    """
+
+    model: Any
+    module: nn.Module
+
+    def __init__(self, cfg: Any) -> None:
+        self.cfg = cfg
+        self.device = pick_device(cfg)
+        self.data = DataRanks.current()
+        self.data_rank, self.data_size = self.data.rank, self.data.size
+        self.is_distributed, self.is_main = comm.get_world_size() > 1, comm.is_main_process()
+        #: The device mesh of a sharded model, else None.
+        self.mesh: Any = None
+        self._strategy: Replicas | fsdp.Shards | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.mesh is not None
+
+    @property
+    def needs_every_gradient(self) -> bool:
+        """Whether each backward must reach every parameter that trains."""
+        return not (self.is_sharded or self.cfg.find_unused_parameters)
+
+    def wrap(self, model: nn.Module) -> Any:
+        """Move, distribute and compile the model. Whatever of that it arrives with is kept."""
+        cfg = self.cfg
+        self.mesh = next((own.device_mesh for own in model.parameters() if is_sharded_tensor(own)), None)  # type: ignore[attr-defined]
+        ddp = next((layer for layer in _layers(model) if isinstance(layer, DistributedDataParallel)), None)
+        if self.is_distributed and ddp is None and cfg.sync_bn:
+            model = _sync_batch_norm(model, self.device)
+        self.module = unwrap(model)
+        if self.is_sharded or (self.is_distributed and ddp is None and cfg.parallel.get("strategy") == "fsdp2"):
+            self._shard()
+        elif self.is_distributed:
+            if ddp is None:
+                model = ddp = replicate(model.to(self.device), cfg.find_unused_parameters)
+            self._strategy = Replicas(ddp, is_exact=self.device.type == "cpu" or cfg.deterministic)
+        else:
+            model.to(self.device)
+        is_compiled = any(torch_compat.inside_compile(layer) is not None for layer in _layers(model))
+        self.model = model if cfg.compile is False or is_compiled else _compile(model, cfg.compile)
+        return self.model
+
+    def _shard(self) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        cfg = self.cfg
+        if self.is_sharded:  # By the user. The root takes whatever that left whole.
+            self._strategy = fsdp.shard(self.module, [], self.mesh, None)
+            return
+        self.mesh = init_device_mesh(self.device.type, (self.data_size,))
+        dtype = getattr(torch, cfg.amp_dtype) if cfg.enable_amp else None
+        self._strategy = fsdp.shard(self.module, cfg.parallel.get("wrap"), self.mesh, dtype)
+
+    def autocast(self, enabled: bool | None = None) -> AbstractContextManager[Any]:
+        """Autocast to `amp_dtype`, by default as `enable_amp` says."""
+        enabled = self.cfg.enable_amp if enabled is None else enabled
+        return torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype)) if enabled else nullcontext()
+
+    def begin_step(self) -> None:
+        """Follow what hooks have frozen or thawed."""
+        if self._strategy is not None:
+            self._strategy.begin_step()
+
+    def gradient_sync(self, on: bool) -> AbstractContextManager[None]:
+        """Goes around one forward and backward. The ranks exchange gradients only if it is `on`, or they must."""
+        return nullcontext() if self._strategy is None else self._strategy.gradient_sync(on)
+
+    def end_backward(self) -> None:
+        """Complete the gradients, after a step's last backward."""
+        if self._strategy is not None:
+            self._strategy.end_backward()
+
+    def reshard(self) -> None:
+        """Put the shards back in place of the gathered parameters that a forward with no backward leaves."""
+        if self.is_sharded:
+            fsdp.reshard(self.module)
+
+    def broadcast_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, which are those that a checkpoint holds."""
+        if self.is_distributed and (buffers := [own for _, _, own in torch_compat.saved_buffers(self.module)]):
+            torch_compat.broadcast_tensors(buffers)
+
+    def full_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """A copy of the module's state, whole and on the host."""
+        state = ((key, whole(value)) for key, value in module.state_dict().items())
+        return {key: own.to("cpu", copy=True) if torch.is_tensor(own) else copy.deepcopy(own) for key, own in state}
+
+    def check_replicas(self) -> None:
+        """Stop if the ranks' copies of the weights have drifted apart."""
+        if isinstance(self._strategy, Replicas) and (name := first_difference(self._strategy.parameters)):
+            raise RuntimeError(
+                f"The ranks hold different values of {name}, so no checkpoint is written. A hook, the model or the "
+                "optimizer changes it in a way that depends on the rank. Each rank draws its own random numbers."
+            )
+
+
+def _sync_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:
+    converted = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    if device.type == "cpu" and any(isinstance(module, nn.SyncBatchNorm) for module in converted.modules()):
+        raise ConfigError("sync_bn=True needs CUDA: torch has no SyncBatchNorm for CPU ranks. Set sync_bn=False.")
+    return converted
+
+
+def _compile(model: nn.Module, setting: Any) -> Any:
+    options = dict(setting) if isinstance(setting, Mapping) else {}
+    if problems := argument_problems(torch.compile, options, ["model"]):
+        raise ConfigError(f"compile: {problems[0]}")
+    return torch.compile(model, **options)
