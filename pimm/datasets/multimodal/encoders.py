@@ -136,13 +136,16 @@ class ConversationSampleEncoder(SampleEncoder):
             raise ValueError("The conversation has no answer to learn from.")
         key, mark = getattr(input_sample, "__key__", ""), self.image_token.token_str
         tools, options = getattr(input_sample, "tools", None), getattr(input_sample, "chat_template_kwargs", None)
-        pieces = self.chat.pieces(self._with_image_tokens(messages, len(images)), tools or (), options, key)
-        if self.processor is not None and self.chat.has_template:
+        pieces = self.chat.pieces(
+            self._with_image_tokens(messages, len(images)), tools or (), options, key, bool(images)
+        )
+        if images and self.processor is not None and self.chat.has_template:
             mark = self.processor.image_token
         places = sum(piece.text.count(mark) for piece in pieces if not piece.supervised)
-        if places and not images and self.processor is None and hasattr(input_sample, "messages"):
+        if places and not images and hasattr(input_sample, "messages"):
+            encoded = self.fill(input_sample, output_sample, pieces, add_start=not self.chat.has_template)
             self.chat.warn(key, f"a prompt holds {mark}, but the chat has no image. It is read as text.")
-            return self.fill(input_sample, output_sample, pieces, add_start=not self.chat.has_template)
+            return encoded
         if places != len(images):
             raise ValueError(f"The prompts hold {mark} {places} times, but the sample has {len(images)} images.")
         parts: list[Any] = []

@@ -121,6 +121,13 @@ def test_truncation_never_cuts_an_image():
     assert encoder.truncate(sample, sample.images_end - 1) is None
 
 
+def test_the_image_mark_stays_text_where_no_image_belongs():
+    encoder = MultiModalTaskEncoder(processor=tiny("qwen2_5_vl")[1])
+    messages = [dict(role=role, content="an <image> tag") for role in ("user", "assistant")]
+    alone, shown = (encoder.prepare(ConversationSample(messages=messages, images=own)) for own in ([], [picture()]))
+    assert [encoder.tokenizer.decode(sample.tokens).count("<image>") for sample in (alone, shown)] == [2, 1]
+
+
 def test_mismatches_are_named():
     config, processor = tiny("llava")
     with pytest.raises(ConfigError, match="processor=..."):
