@@ -16,7 +16,18 @@ from pimm.utils.errors import ConfigError
 from pimm.utils.packed import BatchLayout, find_layout
 
 _PREFIX = "SequencePackingPadding/"
-_SUMS = ("tokens", "positions", "packs", "packed_samples", "packed_tokens", "room", "spare", "flops", "steps")
+_SUMS = (
+    "tokens",
+    "positions",
+    "packs",
+    "packed_samples",
+    "packed_tokens",
+    "room",
+    "spare",
+    "flops",
+    "steps",
+    "image_tokens",
+)
 _STREAM_LENGTHS = ("und_token_length", "gen_token_length")
 _MODALITY_LENGTHS = ("action_token_length", "sound_token_length", "vision_token_length")
 _LAYOUT_KEYS = ("layout", "packed_seq_params", "offset")
@@ -76,7 +87,7 @@ class SequencePackingPadding(EveryN):
             kept = {key: batch[key] for key in _LAYOUT_KEYS if key in batch}
             if not kept and isinstance(mask := batch.get("attention_mask"), torch.Tensor) and mask.ndim == 2:
                 kept = {"attention_mask": mask.bool()}
-            self._pending.append((kept, outputs.get("padded_token_length")))
+            self._pending.append((kept, {key: outputs.get(key) for key in ("padded_token_length", "loss_count")}))
         if len(self._pending) >= _MAX_PENDING:
             self._materialize()
         self._sums["steps"] += 1
@@ -94,15 +105,16 @@ class SequencePackingPadding(EveryN):
         self._last = now
 
     def _materialize(self) -> None:
-        for batch, padded in self._pending:
+        for batch, outputs in self._pending:
             if (layout := find_layout(batch)) is not None:
-                self._add(layout, layout.positions if padded is None else int(padded))
+                self._add(layout, outputs["padded_token_length"], outputs["loss_count"])
         self._pending.clear()
 
-    def _add(self, layout: BatchLayout, positions: int) -> None:
+    def _add(self, layout: BatchLayout, positions: Any, predicted: Any) -> None:
         sums, tokens = self._sums, sum(layout.lengths)
         sums["tokens"] += tokens
-        sums["positions"] += positions
+        sums["image_tokens"] += layout.image_positions or 0
+        sums["positions"] += layout.positions if positions is None else int(positions)
         if layout.packs:
             sums["packs"] += layout.packs
             sums["packed_samples"] += len(layout.lengths)
@@ -111,7 +123,8 @@ class SequencePackingPadding(EveryN):
         else:
             sums["spare"] += layout.positions - tokens
         if self.shape is not None:
-            sums["flops"] += 3 * self.shape.forward_flops(layout.und_lengths, layout.gen_lengths)
+            predicted = tokens if predicted is None else float(predicted)
+            sums["flops"] += self.shape.training_flops(layout.und_lengths, layout.gen_lengths, predicted)
 
     def _totals(self) -> dict[str, float]:
         """The sums over all ranks. So `steps` and `seconds` count each step once for every rank."""
@@ -163,6 +176,9 @@ class SequencePackingPadding(EveryN):
             "samples_per_pack": (totals["packed_samples"], totals["packs"]),
             "pack_fill": (totals["packed_tokens"], totals["room"]),
         }
+        if totals["image_tokens"]:
+            ratios["image_tokens_per_step"] = (totals["image_tokens"], totals["steps"] / ranks)
+            ratios["text_tokens_per_step"] = (totals["tokens"] - totals["image_tokens"], totals["steps"] / ranks)
         if not totals["packs"]:
             ratios["packing_would_save"] = (totals["spare"], totals["positions"])
         if self.shape is not None:
@@ -182,4 +198,4 @@ class SequencePackingPadding(EveryN):
         """On another number of ranks one rank's sums say nothing, so the next report covers the new job alone."""
         self._reset()
         if state["ranks"] == self.trainer.parallel.data_size:
-            self._carried = {name: state[name] for name in _SUMS}
+            self._carried = {name: state.get(name, 0.0) for name in _SUMS}

@@ -1,6 +1,7 @@
 """A small vision-language model, for padded and packed batches alike."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class SmallVisionLanguageModel(nn.Module):
         super().__init__()
         if not 0 < patch_size <= tile_size or tile_size % patch_size:
             raise ConfigError(f"patch_size={patch_size} must divide tile_size={tile_size}.")
-        self.transformer_shape = make_shape(width, depth, heads, kv_heads, mlp_width)
+        self.transformer_shape = replace(make_shape(width, depth, heads, kv_heads, mlp_width), vocab_size=vocab_size)
         self.tile_size, self.patch_size, self.media_token_index = tile_size, patch_size, media_token_index
         self.num_image_embeddings_per_tile = (tile_size // patch_size) ** 2
         self.embedding = nn.Embedding(vocab_size, width)

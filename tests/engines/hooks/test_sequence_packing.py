@@ -44,7 +44,9 @@ def test_figures_cover_the_steps_since_the_last_report(monkeypatch):
     collate = dict(type="TokenCollator", pad_to_multiple_of=2)
     train("run", **packed_run(collate=collate), hooks=reporting(peak_tflops=1e-6))
     tokens, positions = sum(LENGTHS), sum(length + length % 2 for length in LENGTHS)
-    flops = 3 * sum((2 * 8 * 4 * (2 * 2 + 2 * 2) + 6 * 8 * 24) * u + 4 * 2 * 4 * u * u for u in LENGTHS)
+    flops = 3 * sum(
+        (2 * 8 * 4 * (2 * 2 + 2 * 2) + 6 * 8 * 24) * u + 4 * 2 * 4 * u * u + 2 * 8 * 259 * (u - 1) for u in LENGTHS
+    )
     second_pass = {name: value for name, value in reports("run")[6].items() if not name.startswith("max_")}
     assert second_pass == pytest.approx(
         {
