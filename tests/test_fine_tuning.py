@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from pimm import HookBase
 from pimm.cli import main
 from pimm.config import load_config
 from pimm.datasets.multimodal import ConversationSample, MultiModalTaskEncoder
@@ -62,7 +63,9 @@ def test_a_new_project_trains_resumes_and_exports(task, family, capsys):
     with pytest.raises(SystemExit, match="143"):
         trainer.train()
     assert main([*command, "save_path=run", "resume=True"]) == 0
-    loss = rows("run")[-1]["val/loss"]
+    loss, tags = rows("run")[-1]["val/loss"], {tag for row in rows("run") for tag in row}
+    assert ("SequencePackingPadding/image_tokens_per_step" in tags) == (task != "chat")
+    assert main(["eval", "run"]) == 0 and json.loads(capsys.readouterr().out.splitlines()[-1])["val/loss"] == loss
     assert loss == rows("straight")[-1]["val/loss"]
 
     assert main(["export", "run", "tuned"]) == main(["export", "run", "adapter", "--adapter"]) == 0
@@ -74,6 +77,11 @@ def test_a_new_project_trains_resumes_and_exports(task, family, capsys):
     assert loss_in_transformers(adapted, "adapter", "val.jsonl") == pytest.approx(loss, rel=1e-4)
     assert 5 in transformers.GenerationConfig.from_pretrained("tuned").eos_token_id  # <|im_end|>
     assert main(["export", "run", "tuned"]) == 2 and "exists already" in capsys.readouterr().err
+
+
+class ThawNorm(HookBase):
+    def before_step(self):
+        self.trainer.module.model.get_decoder().norm.requires_grad_(self.trainer.global_step == 2)
 
 
 def text_run(**model):
@@ -91,6 +99,32 @@ def test_lora_in_bfloat16_resumes_exactly_and_only_onto_the_same_weights():
     save_tiny("base", "llama", seed=1)
     with pytest.raises(ConfigError, match="Cannot resume.*frozen weights that came from 'base'"):
         train("run", resume=True, **run)
+
+
+def test_a_backbone_that_a_hook_thaws_is_saved_and_resumed():
+    save_tiny("base", "llama")
+    run = text_run(lora=dict(r=2)) | dict(hooks=hooks(dict(type=ThawNorm)))
+    straight = assert_resumes_everywhere("runs", steps=[1, 4], **run)
+    assert [key for key in weights(straight) if "norm" in key] == ["model.base_model.model.model.norm.weight"]
+
+
+def test_a_run_that_was_stored_in_bfloat16_resumes_onto_float32_weights():
+    save_tiny("base", "llama")
+    train_until(2, "run", **text_run(dtype="bfloat16", float32_weights=False))
+    trainer = train("run", resume=True, **text_run(dtype="bfloat16"))
+    assert trainer.global_step == 6 and {value.dtype for value in weights(trainer).values()} == {torch.float32}
+
+
+def test_flops_count_the_head_and_allow_for_frozen_weights():
+    save_tiny("base", "llama")
+    lengths, flops = [3, 17, 9, 24, 5, 12], {}
+    for name, model in dict(full={}, frozen=dict(freeze=["proj", "embed"])).items():
+        reporting = hooks(dict(type="SequencePackingPadding", every_n=3, run_at_start=False))
+        train(name, **text_run(**model), epoch=1, hooks=reporting)
+        flops[name] = 3 * rows(name)[-1]["SequencePackingPadding/flops_per_step"]
+    products = 2 * (2 * 32 * 16 * 6 + 6 * 32 * 24) * sum(lengths) + 2 * 32 * 400 * (sum(lengths) - 6)
+    attention = 2 * 4 * 32 * sum(length**2 for length in lengths)
+    assert flops == pytest.approx(dict(full=3 * (products + attention), frozen=2 * products + 3 * attention), rel=0.01)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -132,9 +166,7 @@ def image_run(**model):
 
 
 def on_ranks(folder, strategy, model):
-    run = image_run(**model) | dict(
-        parallel=dict(strategy=strategy, **({"wrap": ["LlamaDecoderLayer"]} if strategy == "fsdp2" else {}))
-    )
+    run = image_run(**model) | dict(parallel=dict(strategy=strategy))
     train_until(1, folder, **run)
     return weights(train(folder, resume=True, **run))
 

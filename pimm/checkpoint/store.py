@@ -108,6 +108,10 @@ class CheckpointStore:
         paths = dict.fromkeys([*(path for _, path in self.steps()), *self.entries(), *sorted(others)])
         return sorted(filter(None, map(_look_at, paths)), key=lambda found: found.position, reverse=True)
 
+    def distinct(self) -> list[Path]:
+        """One checkpoint for each step that has any, oldest first."""
+        return list({found.position[0]: found.path for found in reversed(self._search())}.values())
+
     def candidates(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> list[Path]:
         """What a resume may start from, newest first, whatever its name.
 

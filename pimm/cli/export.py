@@ -52,14 +52,14 @@ def _write_folder(folder: Path, checkpoint: Path, state: Mapping[str, Any], adap
     from pimm.checkpoint.weights import load_weights
     from pimm.config import load_config
     from pimm.datasets.builder import COLLATES
+    from pimm.engines.run_dir import run_config
     from pimm.models.builder import MODELS
     from pimm.utils.seeding import derive_seed, seed_all
 
     otherwise = f"The output {folder.name!r} must name a file that ends in .safetensors"
-    config = checkpoint.absolute().parent.parent / "config.py"
-    if checkpoint.absolute().parent.name != "model" or not config.is_file():
+    if (config := run_config(checkpoint)) is None:
         raise ConfigError(f"{otherwise}: {checkpoint} is in no run's folder, whose config.py a model is built from.")
-    cfg = load_config(str(config))
+    cfg = load_config(config)
     seed_all(derive_seed(cfg.seed, "model"))
     model = MODELS.build(cfg.model, where="model")
     if not hasattr(model, "export"):

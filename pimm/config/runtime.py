@@ -78,7 +78,7 @@ KEYS: dict[str, Key] = {
         0, _number("a number from 0 to 1", lambda value: 0 <= value <= 1), "Chance that a step's clouds merge in pairs."
     ),
     "evaluate": Key(True, FLAG, "Build the validation loader and run the evaluators."),
-    "test_only": Key(False, FLAG, "Skip training, and run `before_train` and `after_train` alone."),
+    "test_only": Key(False, FLAG, "Skip training: run `before_train`, the evaluators and `after_train`."),
     "save_path": Key(None, TEXT, "The run's folder. None is a new one under `exp/<config name>/`."),
     "overwrite": Key(False, FLAG, "Replace the run that `save_path` holds."),
     "resume": Key(False, _choice(True, False, "auto"), 'Continue a run. `"auto"` starts afresh where there is none.'),

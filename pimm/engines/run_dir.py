@@ -54,6 +54,12 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def run_config(checkpoint: Path) -> Path | None:
+    """The config of the run in whose folder `checkpoint` lies."""
+    config = checkpoint.absolute().parent.parent / "config.py"
+    return config if checkpoint.absolute().parent.name == "model" and config.is_file() else None
+
+
 def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if place.exists())
 

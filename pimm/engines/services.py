@@ -117,6 +117,11 @@ class TrainerServices:
             raise ConfigError("is_ema=True, but no hook keeps an average. Add dict(type='ModelEMA') to hooks.")
         return self.ema is not None if is_ema is None else is_ema
 
+    def run_evaluators(self) -> dict[str, float]:
+        """The figures of each evaluator that is on and has a `validate`, by tag. All ranks call this together."""
+        on = [hook for hook in self.hooks if self.cfg.evaluate and hook.evaluates and getattr(hook, "every_n", 1)]
+        return {tag: value for hook in on for tag, value in getattr(hook, "validate", dict)().items()}
+
     def log(self, values: Mapping[str, Any], weight: Any = 1) -> None:
         """Add numbers or one-element tensors to this step's row. A tag is averaged over the ranks, by `weight`."""
         self.logs.log(values, weight)

@@ -55,6 +55,9 @@ class TrainerBase(TrainerParts):
             while not self.cfg.test_only and not (self.state.round_is_closed and self.is_done()):
                 self.run_epoch()
             self._end_training()
+            if self.cfg.test_only and (figures := self.run_evaluators()):
+                self.log(figures)
+                self.logger.info("Val: " + " ".join(f"{tag}: {value:.6g}" for tag, value in figures.items()))
             self.after_train()
 
     def run_epoch(self) -> None:
