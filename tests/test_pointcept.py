@@ -252,6 +252,20 @@ def test_a_checkpoint_of_pointcept_starts_a_run_or_resumes_one():
     assert [row["step"] for row in rows("second")] == [5, 6, 7, 8]
 
 
+def test_their_optimizer_s_state_reaches_the_right_parameters():
+    model = run("save_path=first", "epoch=1").module
+    weights = dict(model.seg_head.named_parameters("seg_head")) | dict(model.backbone.named_parameters("backbone"))
+    optimizer = torch.optim.Adagrad(weights.values())
+    optimizer.step()
+    torch.save(dict(epoch=2, state_dict=weights, optimizer=optimizer.state_dict()), "theirs.pth")
+    cfg = load_config(CONFIG, ["weight=theirs.pth", "resume=True", "param_dicts=None", "scheduler=None"])
+    cfg.optimizer = dict(type="Adagrad")
+    trainer = build_trainer(cfg)
+    trainer.train()
+    for name, parameter in trainer.module.named_parameters():
+        assert torch.equal(trainer.optimizer.state[parameter]["sum"], optimizer.state[weights[name]]["sum"])
+
+
 class TheirHook(HookBase):
     """Touches the trainer only as Pointcept's own hooks do."""
 

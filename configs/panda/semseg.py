@@ -84,6 +84,6 @@ hooks = [
     dict(type="IterationTimer"),
     dict(type="InformationWriter"),
     dict(type="SemSegEvaluator", every_n_steps=validate_every, write_cls_iou=True),
-    dict(type="CheckpointSaver", every_n_steps=validate_every),
+    dict(type="CheckpointSaver", evaluator_every_n_steps=validate_every),
     dict(type="PreciseEvaluator"),
 ]

@@ -184,6 +184,7 @@ class TrainerParts(TrainerServices):
         """After `before_train`, in which hooks may have regrouped the parameters."""
         if self.resume is not None:
             self.optimization.rebuilds_schedule = self.resume.rebuilds_schedule
+            self.resume.match_parameters(self.module, self.optimizer)
             self.checkpointer.restore(self.resume.content, ["optimization"])
             if self.resume.rebuilds_schedule:
                 self.optimization.move_schedule(self.state.updates, self.total_steps)

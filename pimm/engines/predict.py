@@ -11,9 +11,9 @@ from pimm.datasets.collate import build_collate
 from pimm.datasets.points.fields import Fields
 from pimm.datasets.points.scan import Scan
 from pimm.engines.device import to_device
-from pimm.engines.fragments import on_stored_points, score_points
 from pimm.engines.setup import default_setup
 from pimm.engines.tested_run import load_tested_model
+from pimm.engines.testers.fragments import on_stored_points, score_points
 from pimm.parallel.parallel import pick_device
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import replacing
@@ -57,7 +57,7 @@ class Predictor:
 
     @torch.no_grad()
     def _logits(self, fragments: list[Any]) -> Tensor:
-        with torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype), bool(self.cfg.get("eval_amp"))):
+        with torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype), bool(self.cfg.eval_amp)):
             outputs = self.model(to_device(self._collate(fragments), self.device))
         if "seg_logits" not in outputs:
             raise ConfigError("The run's model returns no 'seg_logits', so it does not segment clouds.")

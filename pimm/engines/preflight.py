@@ -15,6 +15,7 @@ from pimm.utils.optimizer import OPTIMIZERS
 from pimm.utils.registry import Registry
 from pimm.utils.scheduler import SCHEDULERS
 
+_OUR_TRAINERS = ("DefaultTrainer", "Trainer", "MultiDatasetTrainer", "PartialSampledTrainer")
 _STAGES = ("collate", "packing", "replay")
 # Arguments of pimm's own classes that hold further components.
 _NESTED = {"transform": TRANSFORMS, "datasets": DATASETS, "backbone": MODELS, "criteria": LOSSES}
@@ -28,7 +29,7 @@ def component_problems(cfg: Any, tests: bool = False) -> list[str]:
         value if isinstance(value := cfg.get(key), Mapping) else None
         for key in ("train", "data", "model", "optimizer", "scheduler")
     )
-    if (train or {}).get("type") in ("DefaultTrainer", "Trainer"):  # Another trainer may read these in its own way.
+    if (train or {}).get("type") in _OUR_TRAINERS:  # Another trainer may read these in its own way.
         problems += [] if model is None else _walk(MODELS, model, "model")
         for name, entry in (data or {}).items():
             is_used = name == "train" or (name == "val" and cfg.evaluate) or (name == "test" and tests)

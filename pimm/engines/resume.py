@@ -115,7 +115,20 @@ class Resume:
             self.content = {key: saved[key] for key in ("optimizer", "scaler", "best_metric_value") if key in saved}
             self.content.update(state_dict=strip_wrappers(saved["state_dict"]), epoch=int(saved["epoch"]))
             self.content.update(global_step=steps, updates=steps)
+        self._weight_names = list(self.content["state_dict"])
         self._widen_optimizer_state(module)
+
+    def match_parameters(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Pointcept's optimizer numbers the parameters in its model's order, in which a head precedes its backbone."""
+        if self.is_ours:
+            return
+        places = {name: place for place, name in enumerate(self._weight_names)}
+        place_of = {parameter: places.get(name, 0) for name, parameter in module.named_parameters()}
+        for theirs, ours in zip(self.content["optimizer"]["param_groups"], optimizer.param_groups, strict=False):
+            if len(theirs["params"]) == len(ours["params"]):  # Loading refuses the rest.
+                in_their_order = sorted(ours["params"], key=lambda parameter: place_of.get(parameter, 0))
+                numbers = dict(zip(in_their_order, theirs["params"], strict=True))
+                theirs["params"] = [numbers[parameter] for parameter in ours["params"]]
 
     def _widen_optimizer_state(self, module: nn.Module) -> None:
         """Where weights were stored in 16 bits and now train in float32, their optimizer's state follows them."""

@@ -32,7 +32,7 @@ from pimm.utils.errors import ConfigError, NoUpdateError
 from pimm.utils.registry import Registry
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at
 
-TRAINERS = Registry("trainers")
+TRAINERS = Registry("trainers", package="pimm.engines.trainers")
 
 _SLOWDOWN_WORTH_A_WORD = 1.6
 
@@ -275,8 +275,11 @@ class Trainer(TrainerBase):
             raise ConfigError(f"model: expected a torch.nn.Module, and got a {type(model).__name__}.")
         return model
 
+    def build_train_dataset(self) -> Any:
+        return data.dataset_of(self.cfg, "train", self.module)
+
     def build_train_loader(self) -> Any:
-        return data.train_loader_of(self.cfg, data.dataset_of(self.cfg, "train", self.module), self.parallel)
+        return data.train_loader_of(self.cfg, self.build_train_dataset(), self.parallel)
 
     def build_val_loader(self) -> Any:
         if self.cfg.evaluate and self.cfg.data.get("val") is not None:

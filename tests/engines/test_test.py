@@ -157,7 +157,7 @@ def test_a_fine_tuned_run_is_tested_and_not_its_start(tmp_path, root):
 @pytest.mark.parametrize(
     ("test", "message"),
     [
-        (dict(test_mode=False, test_cfg=None), "test_mode=True"),
+        (dict(test_mode=False, test_cfg=None, transform=collect()), "needs 'segment'"),
         (dict(test_cfg=dict(post_transform=collect())), "no 'index'"),
         (
             dict(transform=[dict(type="Copy"), THIN, dict(type="SphereCrop", point_max=4)]),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pimm.engines.hooks.adopted import adopt_hook, is_foreign_hook
 from pimm.engines.hooks.default import PHASES, HookBase
 from pimm.utils.arguments import is_builtin, parameters
 from pimm.utils.errors import ConfigError, closest
@@ -37,6 +38,8 @@ def build_hooks(cfg: Iterable[Any]) -> list[HookBase]:
     hooks = []
     for index, entry in enumerate(cfg):
         hook = entry if isinstance(entry, HookBase) else HOOKS.build(constructor_cfg(entry), where=f"hooks[{index}]")
+        if is_foreign_hook(hook):
+            hook = adopt_hook(hook)
         if not isinstance(hook, HookBase):
             raise ConfigError(f"hooks[{index}] ({type(hook).__name__}): must subclass pimm.HookBase.")
         if isinstance(entry, Mapping) and entry.get("name") is not None:

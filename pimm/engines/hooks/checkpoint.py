@@ -33,7 +33,12 @@ class CheckpointSaver(HookBase):
         every_n_steps: int | None = None,
         every_n_minutes: float | None = None,
         keep_last: int = 2,
+        evaluator_every_n_steps: int | None = None,
     ) -> None:
+        if evaluator_every_n_steps:  # The particle-imaging-models toolkit's name for it.
+            if every_n_steps not in (None, evaluator_every_n_steps):
+                raise ConfigError("every_n_steps and evaluator_every_n_steps are synonyms. Set one of them only.")
+            every_n_steps = evaluator_every_n_steps
         self.policy = SavePolicy(save_freq, every_n_steps, every_n_minutes, keep_last)
         for name, value in self.policy._asdict().items():
             if value is not None and not value > 0:

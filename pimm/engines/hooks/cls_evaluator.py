@@ -31,7 +31,8 @@ class ClsEvaluator(Evaluator):
         if "counts" not in scores:
             raise ConfigError("data.val gave no batch.")
         loss = {"loss": scores["loss"].mean} if "loss" in scores else {}
-        return loss | summarize(torch.as_tensor(scores["counts"].total).long())
+        counts = torch.as_tensor(scores["counts"].total).long()
+        return loss | summarize(counts, self.trainer.cfg.data.get("ignore_index", -1))
 
     def _score(self, model: Any, batch: MicroBatch) -> dict[str, Any]:
         outputs, data = model(batch.data), self.trainer.cfg.data

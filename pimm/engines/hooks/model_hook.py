@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from pimm.engines.hooks.adopted import ForeignTrainer, is_foreign_hook
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
 from pimm.utils.errors import ConfigError
@@ -20,14 +21,14 @@ class ModelHook(HookBase):
     def check_setup(self) -> None:
         model: Any = self.trainer.module
         kind = type(model)
-        # By name, since a model from an adopted registry derives from that library's class.
-        if any(base.__name__ == HookBase.__name__ for base in kind.__mro__):
+        if isinstance(model, HookBase) or is_foreign_hook(model):
             if kind.state_dict is HookBase.state_dict:
                 raise ConfigError(
                     f"{kind.__name__} takes state_dict from HookBase, so its weights would not be saved. "
                     "List nn.Module before HookBase among its bases."
                 )
-            model.trainer = weakref.proxy(self.trainer)
+            trainer = weakref.proxy(self.trainer)
+            model.trainer = ForeignTrainer(trainer) if is_foreign_hook(model) else trainer
             self._model = model
         self._forward("check_setup")
 

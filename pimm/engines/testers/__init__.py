@@ -1,0 +1,1 @@
+"""The built-in testers. `pimm.engines.test` is their public home."""
