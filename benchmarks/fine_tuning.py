@@ -1,7 +1,7 @@
 """Fine-tuning real models beside TRL's `SFTTrainer`: real tokens a second, and peak memory.
 
 Both sides get the same chats, of log-normal length, with the loss on the answers. Both train in float32 with fused
-AdamW, clipping at 1, and no activation checkpointing. Each run is a process, whose first step is not timed.
+AdamW, clipping at 1, and no activation checkpointing. Each is a process, and they take turns step by step.
 """
 
 import argparse
@@ -10,12 +10,12 @@ import json
 import multiprocessing
 import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import quiet_folder, report
+from benchmarks.harness import compare, quiet_folder, report
 
 CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 LORA = dict(
@@ -47,14 +47,14 @@ def write_chats(folder, job, count=400):
     return records
 
 
-def run_pimm(folder, job, capacity, steps, marks):
+def run_pimm(folder, job, capacity, steps, end_step):
     from pimm import HookBase
     from pimm.config import make_config
     from pimm.engines.train import build_trainer
 
     class Clock(HookBase):
         def after_step(self):
-            marks.append((time.perf_counter(), sum(self.trainer.comm_info["input_dict"]["layout"].lengths)))
+            end_step(sum(self.trainer.comm_info["input_dict"]["layout"].lengths))
 
     name, lora = JOBS[job]
     model, encoder = dict(type="HuggingFaceCausalLM", pretrained=name, lora=lora), dict(tokenizer=name)
@@ -72,7 +72,7 @@ def run_pimm(folder, job, capacity, steps, marks):
     build_trainer(make_config(settings | parts)).train()
 
 
-def run_trl(folder, job, capacity, steps, marks, records, packing):
+def run_trl(folder, job, capacity, steps, end_step, records, packing):
     import datasets
     import peft
     import torch
@@ -94,7 +94,7 @@ def run_trl(folder, job, capacity, steps, marks, records, packing):
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            marks.append((time.perf_counter(), tokens[-1]))
+            end_step(tokens[-1])
 
     arguments = trl.SFTConfig(
         f"{folder}/run",
@@ -121,41 +121,63 @@ def run_trl(folder, job, capacity, steps, marks, records, packing):
     ).train()
 
 
-def measure(rival, job, capacity, steps):
-    """Seconds for a thousand real tokens, and the process's peak memory in GB."""
-    marks = []
+def serve(rival, job, capacity, steps, parent):
+    """Train, and after each step send its seconds for 1,000 real tokens and the peak memory in GB, and wait."""
+    start = time.perf_counter()
+
+    def end_step(tokens):
+        nonlocal start
+        seconds = 1000 * (time.perf_counter() - start) / tokens
+        parent.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20))
+        parent.recv()
+        start = time.perf_counter()
+
     with quiet_folder() as folder:
         records = write_chats(folder, job)
         if rival == "pimm":
-            run_pimm(folder, job, capacity, steps + 1, marks)
+            run_pimm(folder, job, capacity, steps, end_step)
         else:
-            run_trl(folder, job, capacity, steps + 1, marks, records, packing=rival == "TRL, packing")
-    seconds, tokens = marks[-1][0] - marks[0][0], sum(count for _, count in marks[1:])
-    return 1000 * seconds / tokens, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+            run_trl(folder, job, capacity, steps, end_step, records, packing=rival == "TRL, packing")
+
+
+def measure(rivals, job, capacity, rounds):
+    """Each rival's seconds in each round, after a first step that is not timed, and its peak memory."""
+    context, pipes, processes, memory = multiprocessing.get_context("spawn"), {}, [], {}
+    for rival in rivals:
+        pipes[rival], end = context.Pipe()
+        processes.append(context.Process(target=serve, args=(rival, job, capacity, rounds + 1, end), daemon=True))
+        processes[-1].start()
+        end.close()
+
+    def step(rival):
+        pipes[rival].send(None)
+        seconds, memory[rival] = pipes[rival].recv()
+        return seconds
+
+    for pipe in pipes.values():
+        pipe.recv()
+    seconds = compare({rival: partial(step, rival) for rival in rivals}, rounds, warmup=0)
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(None)
+        process.join()
+    return seconds, memory
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--capacity", type=int, default=1024, help="tokens in a pack; the default is TRL's")
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--no-padding", action="store_true", help="leave out padding where TRL can pack")
     args = parser.parse_args(argv)
     if importlib.util.find_spec("trl") is None:
         return print("Fine-tuning is skipped: trl is not installed.")
     for job in args.jobs:
-        rivals = ["TRL, packing", "TRL, padding", "pimm"][job == "vision" :]  # TRL does not pack images.
-        results = {rival: [] for rival in rivals}
-        for turn in range(args.rounds):
-            for rival in rivals[:: -1 if turn % 2 else 1]:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    results[rival].append(pool.submit(measure, rival, job, args.capacity, args.steps).result())
-        seconds = {rival: [run[0] for run in runs] for rival, runs in results.items()}
+        theirs = ["TRL, packing"] if args.no_padding else ["TRL, packing", "TRL, padding"]
+        theirs = ["TRL, padding"] if job == "vision" else theirs  # TRL does not pack images.
+        seconds, memory = measure([*theirs, "pimm"], job, args.capacity, args.rounds)
         report(f"Fine-tuning, {job}: 1,000 real tokens, in packs of {args.capacity}", seconds, "2x", speed=True)
-        print(
-            "  Peak memory: "
-            + "; ".join(f"{name} {max(run[1] for run in runs):.2f} GB" for name, runs in results.items())
-        )
+        print("  Peak memory: " + "; ".join(f"{rival} {peak:.2f} GB" for rival, peak in memory.items()), flush=True)
 
 
 if __name__ == "__main__":
