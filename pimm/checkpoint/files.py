@@ -13,11 +13,11 @@ import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 
 from pimm.checkpoint.format import check_version
 from pimm.utils.errors import CheckpointError, ConfigError
+from pimm.utils.pickles import numpy_globals
 from pimm.utils.torch_compat import safe_globals
 
 _SEAL = b"pimm-crc32:"
@@ -81,18 +81,10 @@ def verify_file(path: Path) -> None:
         raise CheckpointError(f"{path} is damaged: {reason}.") from None
 
 
-def _numpy_globals() -> list[tuple[Any, str]]:
-    """What a pickled NumPy number or numeric array needs, under the module names of NumPy 1 and 2."""
-    builders: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
-    named = [(own, f"numpy.{core}.multiarray.{own.__name__}") for own in builders for core in ("core", "_core")]
-    classes: list[Any] = [np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
-    return [*named, *((own, f"{own.__module__}.{own.__name__}") for own in classes)]
-
-
 def read_file(path: Path, allow_pickle: bool = False, mmap: bool = False) -> Any:
     """The file's content, on the CPU. Nothing in it runs unless `allow_pickle` says so. `mmap` reads no tensor yet."""
     try:
-        with safe_globals(_numpy_globals()), open(path, "rb") as file:
+        with safe_globals(numpy_globals()), open(path, "rb") as file:
             content = torch.load(str(path) if mmap else file, "cpu", weights_only=not allow_pickle, mmap=mmap)
     except Exception as error:
         needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None

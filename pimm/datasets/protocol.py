@@ -6,6 +6,7 @@ A dataset has `__len__` and `__getitem__`, or else it is a stream and has `__ite
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from torch.utils.data import Dataset, IterableDataset
@@ -35,6 +36,15 @@ class DatasetExtras(Protocol):
 
     def blend(self) -> tuple[list[int], list[int]]:
         """The sizes of the sources that lie end to end in it, and how often a pass draws from each."""
+
+    #: For `SemSegTester`: how many classes a prediction names for each point, best first.
+    ranked_classes: int
+
+    def write_submission(self, folder: Path, name: str, classes: Any) -> None:
+        """Called by `SemSegTester` with each cloud's predicted classes, to write them as a benchmark takes them."""
+
+    def finish_results(self, folder: Path, counts: Any) -> None:
+        """Called by `SemSegTester` on rank 0, once `folder` holds every prediction."""
 
 
 @runtime_checkable

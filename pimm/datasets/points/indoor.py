@@ -14,10 +14,10 @@ from pimm.datasets.points.arrays import LABELS, mapped_labels
 from pimm.datasets.points.defaults import DefaultDataset
 from pimm.datasets.points.folders import checked_arrays, list_clouds, read_arrays, read_lines
 from pimm.datasets.points.labels import AEO_CLASSES, VALID_CLASS_IDS_20, VALID_CLASS_IDS_200
-from pimm.datasets.points.pickles import read_torch_file
 from pimm.datasets.transform.points import Sample
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import write_atomically
+from pimm.utils.pickles import read_torch_file
 
 
 def _write_rows(path: Path, values: np.ndarray) -> None:

@@ -14,10 +14,10 @@ from pimm.datasets.points.defaults import DefaultDataset
 from pimm.datasets.points.folders import split_path
 from pimm.datasets.points.indoor import NestedDataset
 from pimm.datasets.points.labels import NUSCENES_CLASSES, SEMANTIC_KITTI_CLASSES, SEMANTIC_KITTI_CODES
-from pimm.datasets.points.pickles import read_pickle
 from pimm.datasets.transform.points import POINT_KEYS, Sample
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import write_atomically
+from pimm.utils.pickles import read_pickle
 
 _KITTI_SEQUENCES = {"train": (0, 1, 2, 3, 4, 5, 6, 7, 9, 10), "val": (8,), "test": tuple(range(11, 22))}
 

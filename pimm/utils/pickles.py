@@ -1,4 +1,4 @@
-"""Reads the pickles that some benchmarks are indexed by, without letting them run code."""
+"""Reads pickled arrays, such as some datasets are indexed by, without letting a file run code."""
 
 import pickle
 from pathlib import Path
@@ -8,26 +8,29 @@ import numpy as np
 import torch
 
 from pimm.utils.errors import ConfigError
+from pimm.utils.torch_compat import safe_globals
 
-# What pickled NumPy arrays and numbers are built with, under the module names of NumPy 1 and 2.
-_NUMPY_BUILDERS: dict[str, Any] = {
-    f"numpy.{core}.{module}.{builder.__name__}": builder  # type: ignore[union-attr]
-    for core in ("core", "_core")
-    for module, builder in (
-        ("multiarray", np.empty(0).__reduce__()[0]),
-        ("multiarray", np.float64(0).__reduce__()[0]),
-        ("numeric", np.empty(0).__reduce_ex__(5)[0]),
-    )
-} | {"numpy.dtype": np.dtype, "numpy.ndarray": np.ndarray}
+
+def numpy_globals() -> list[tuple[Any, str]]:
+    """What a pickled NumPy number or numeric array needs, under the module names of NumPy 1 and 2."""
+    builders: list[tuple[Any, str]] = [
+        (np.float64(0).__reduce__()[0], "multiarray"),
+        (np.empty(0).__reduce__()[0], "multiarray"),
+        (np.empty(0).__reduce_ex__(5)[0], "numeric"),
+    ]
+    named = [(own, f"numpy.{core}.{module}.{own.__name__}") for own, module in builders for core in ("core", "_core")]
+    classes: list[Any] = [np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    return [*named, *((own, f"{own.__module__}.{own.__name__}") for own in classes)]
 
 
 class _ArraysOnly(pickle.Unpickler):
+    # Protocol 2 holds bytes as text to be encoded.
+    _ALLOWED = {name: own for own, name in numpy_globals()} | {"_codecs.encode": str.encode}
+
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("_codecs", "encode"):  # How protocol 2 holds bytes.
-            return str.encode
-        if f"{module}.{name}" not in _NUMPY_BUILDERS:
+        if f"{module}.{name}" not in self._ALLOWED:
             raise pickle.UnpicklingError(f"it needs {module}.{name}")
-        return _NUMPY_BUILDERS[f"{module}.{name}"]
+        return self._ALLOWED[f"{module}.{name}"]
 
 
 def read_pickle(path: Path, allow_pickle: bool) -> Any:
@@ -41,9 +44,8 @@ def read_pickle(path: Path, allow_pickle: bool) -> Any:
 
 def read_torch_file(path: Path, allow_pickle: bool) -> Any:
     """The same, and tensors, from a file that `torch.save` wrote."""
-    builders = [(builder, name) for name, builder in _NUMPY_BUILDERS.items()]
     try:
-        with torch.serialization.safe_globals([*builders, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]):
+        with safe_globals(numpy_globals()):
             return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError:
         raise _refusal(path, "it is damaged, or holds other objects") from None
