@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from pimm.engines.slurm import slurm_task
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import STOP_SIGNALS, own_command
 
@@ -33,12 +34,19 @@ def launch(
     """Call `main_func(*cfg)` on every rank.
 
     For several ranks, this program is run again with the same command line, once per rank, and `main_func` is called
-    there. Under `torchrun` the ranks exist already. Raises `SystemExit` if a rank does not finish.
+    there. Under `torchrun` or `srun` the ranks exist already. Raises `SystemExit` if one does not finish.
     """
     if num_gpus_per_machine < 1 or num_machines < 1:
         raise ConfigError(f"--num-gpus {num_gpus_per_machine} and --num-machines {num_machines} must be at least 1.")
     if not 0 <= machine_rank < num_machines:
         raise ConfigError(f"--machine-rank {machine_rank} must be from 0 to {num_machines - 1}. See --num-machines.")
+    if dist_url == "auto" and "RANK" not in os.environ and (task := slurm_task()):
+        if task.ranks == task.machines and num_gpus_per_machine > 1:  # Each task launches its machine's ranks.
+            machine_rank, dist_url = task.machine_rank, f"tcp://{task.host}:{task.port}"
+        else:
+            task.become_rank()
+        if num_gpus_per_machine > 1 or num_machines > 1:
+            num_machines = task.machines
     ranks = num_gpus_per_machine * num_machines
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         if ranks not in (1, int(os.environ["WORLD_SIZE"])):
@@ -78,6 +86,8 @@ def _endpoint(url: str, machines: int) -> str:
 def _run_ranks(per_machine: int, machines: int, machine_rank: int, endpoint: str) -> int:
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    from pimm.utils.torch_compat import accepted
+
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.update(PIMM_LAUNCHER_PID=str(os.getpid()), PIMM_COMMAND=shlex.join(own_command()))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -91,7 +101,7 @@ def _run_ranks(per_machine: int, machines: int, machine_rank: int, endpoint: str
         rdzv_endpoint=endpoint,
         rdzv_configs={"rank": machine_rank},
         max_restarts=0,
-        shutdown_timeout=_SHUTDOWN_SECONDS,
+        **accepted(LaunchConfig, shutdown_timeout=_SHUTDOWN_SECONDS),
     )
     errors: list[Exception] = []
 

@@ -36,6 +36,8 @@ class Gate(HookBase):
             os.replace(f"pid{comm.get_rank()}.tmp", f"pid{comm.get_rank()}")
             while not os.path.exists("open"):
                 time.sleep(0.01)
+                if self.trainer.signals.received():
+                    Path(f"signalled{comm.get_rank()}").touch()
 '''
 SETTINGS = """
 seed, epoch, num_worker, save_path = 0, 8, 2, "my run"
