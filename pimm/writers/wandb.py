@@ -16,6 +16,10 @@ from pimm.writers.records import Media, Row, Sink
 
 logger = logging.getLogger("pimm")
 
+# The longest waits for W&B's server. A job that is being preempted must get to its exit.
+_START_SECONDS = 30
+_FINISH_SECONDS = 30
+
 
 def _is_logged_in(settings: Any) -> bool:
     from requests.utils import get_netrc_auth
@@ -25,7 +29,7 @@ def _is_logged_in(settings: Any) -> bool:
 
 
 class WandbSink(Sink):
-    """`config` must hold no secret. Without a login the run is recorded offline, so that no job waits at a prompt."""
+    """`config` must hold no secret. Without a login or a network the run is recorded offline."""
 
     name = "W&B"
 
@@ -51,6 +55,15 @@ class WandbSink(Sink):
         if mode in ("online", "shared", "run") and not _is_logged_in(settings):
             logger.warning("W&B has no login, so this run is recorded offline. Upload it later with `wandb sync`.")
             mode = "offline"
+        try:
+            return self._init(cfg, config, mode)
+        except self.wandb.errors.CommError as error:
+            logger.warning(f"W&B cannot be reached, so this run is recorded offline, for `wandb sync`: {error}")
+            self.wandb.teardown()  # Its service holds on to the run's id.
+            return self._init(cfg, config, "offline")
+
+    def _init(self, cfg: Any, config: dict[str, Any], mode: Any) -> Any:
+        waits = dict(login_timeout=_START_SECONDS, init_timeout=_START_SECONDS, finish_timeout=_FINISH_SECONDS)
         tags = [cfg.wandb_tags] if isinstance(cfg.wandb_tags, str) else cfg.wandb_tags
         return self.wandb.init(
             project=cfg.wandb_project,
@@ -60,11 +73,11 @@ class WandbSink(Sink):
             job_type=cfg.wandb_job_type,
             tags=tags and [str(tag) for tag in tags],
             id=cfg.wandb_run_id,
-            resume="allow" if mode == "online" else None,
+            resume=None if mode == "shared" else "allow",
             dir=str(self.folder),
             config=config,
             mode=mode,
-            settings=self.wandb.Settings(console="off", login_timeout=30, save_code=False, disable_git=True),
+            settings=self.wandb.Settings(console="off", save_code=False, disable_git=True, **waits),
         )
 
     def write_rows(self, rows: list[Row]) -> None:

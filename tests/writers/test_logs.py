@@ -6,9 +6,12 @@ import logging
 import math
 import os
 import pty
+import shutil
 import sys
 import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,7 +39,7 @@ def wandb_records(folder):
     from wandb.proto.wandb_internal_pb2 import Record
 
     records = []
-    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+    for path in sorted(folder.glob("wandb/*run-2*/*.wandb")):
         data, at, payload = path.read_bytes(), 7, b""
         while at + 7 <= len(data):  # LevelDB's log format: blocks of 32 KiB, holding parts of records.
             if (room := 2**15 - at % 2**15) < 7:
@@ -206,3 +209,60 @@ def read_or_end(descriptor):
         return os.read(descriptor, 4096)
     except OSError:
         return b""
+
+
+def test_tensorboard_s_reader_forgets_what_lies_beyond_a_resume_in_another_folder(tmp_path):
+    train("first", hooks=hooks(every_n_steps=2, keep_last=9))
+    shutil.copytree("first", "second")
+    for path in Path("second").glob("events.*"):  # As after a copy that renames, so that nothing can be cut.
+        path.rename(f"{path}.copy")
+    train("second", resume=True, weight="second/model/step_2.pth")
+    assert scalars("second") == scalars("first")
+
+
+def test_an_offline_resume_is_marked_as_one(tmp_path):
+    train_until(2, tmp_path, use_wandb=True)
+    train(tmp_path, use_wandb=True, resume=True)
+    assert [record.run for record in wandb_records(tmp_path) if record.HasField("run")][-1].resume
+
+
+class FlakyWandb(BaseHTTPRequestHandler):
+    """Answers what starting a run asks, until the server `is_down`."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        bucket = dict(id="1", name="run", displayName="run", project=dict(id="1", name="pimm", entity=dict(name="me")))
+        data = dict(upsertBucket=dict(bucket=bucket), viewer=dict(id="1", entity="me", username="me"), model=None)
+        self.send_response(503 if self.server.is_down else 200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(dict(data=data)).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.parametrize("is_down", [True, False], ids=["from-the-start", "in-mid-run"])
+def test_an_outage_of_wandb_neither_drops_it_nor_holds_up_the_exit(tmp_path, monkeypatch, caplog, is_down):
+    import wandb
+
+    class Outage(HookBase):
+        def before_train(self):
+            server.is_down = True
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), FlakyWandb)
+    server.is_down = is_down
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+    for name, value in dict(WANDB_MODE="online", WANDB_API_KEY="0" * 40, HOME=str(tmp_path)).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("pimm.writers.wandb._START_SECONDS", 2 if is_down else 30)
+    monkeypatch.setattr("pimm.writers.wandb._FINISH_SECONDS", 1)
+    wandb.teardown()
+    try:
+        train(tmp_path, use_wandb=True, hooks=hooks(dict(type=Outage)))
+    finally:
+        wandb.teardown()
+        server.shutdown()
+    assert ("recorded offline" in caplog.text) == is_down and "goes on without it" not in caplog.text
+    assert [row["step"] for row in wandb_rows(tmp_path)] == [1, 2, 3, 4, 5, 6]
