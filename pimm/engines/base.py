@@ -24,6 +24,7 @@ from pimm.engines.comm_info import CommInfo
 from pimm.engines.counters import DataCounters
 from pimm.engines.hooks.builder import build_hooks
 from pimm.engines.optimization import Optimization
+from pimm.engines.overruled import warn_of_overruled
 from pimm.engines.resume import find_resume, load_initial_weights
 from pimm.engines.run_dir import RunDir
 from pimm.engines.run_log import RunLog
@@ -136,6 +137,7 @@ class TrainerParts(TrainerServices):
         self.register_hooks([])  # Derives the hooks' seeds anew, since a resume may have brought its own seed.
         self.calls.run("check_setup", 0)
         check_choosers(self.hooks)
+        warn_of_overruled(cfg, self.module, self.optimizer)
         self.usage.check_results(self.hooks, self.save_policy is not None, None)
 
     def _build_feed(self) -> None:

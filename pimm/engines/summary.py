@@ -61,6 +61,8 @@ def resume_command(folder: str, overwrites: bool) -> str:
         words = [as_typed(sys.executable), "-m", "pimm", "train", "--config-file", str(Path(folder, "config.py"))]
     elif "TORCHELASTIC_RUN_ID" in os.environ and "PIMM_COMMAND" not in os.environ:
         words += ["--num-gpus", os.environ.get("LOCAL_WORLD_SIZE", "1")]
+    if "PIMM_SLURM_RANKS" in os.environ:
+        words = ["srun", f"--ntasks={os.environ['PIMM_SLURM_RANKS']}", *words]
     dropped = ("resume=", "overwrite=", "save_path=", "wandb_key=")
     kept = [word for word in words if not word.removeprefix("--options=").startswith(dropped)]
     ends = [*kept[1:], "--"]

@@ -38,6 +38,9 @@ class WeightDecayScheduler(HookBase):
         _require_decay(self.trainer.optimizer)
         if self.trainer.total_steps is None:
             raise ConfigError("It needs the number of steps, which this data does not tell. Set max_iter.")
+        if (own := self.trainer.cfg.optimizer.get("weight_decay")) not in (None, self.base_value):
+            name = type(self).__name__
+            self.trainer.logger.warning(f"optimizer.weight_decay={own} is overruled by {name}, from {self.base_value}.")
 
     def before_train(self) -> None:
         entries = self.trainer.cfg.param_dicts or ()

@@ -1,0 +1,49 @@
+"""Warns of a setting that another one overrules."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+logger = logging.getLogger("pimm")
+
+
+def warn_of_overruled(cfg: Any, module: nn.Module, optimizer: Any) -> None:
+    """Goes by the objects as they were built, so a class of the user's or of torch's is covered too."""
+    for text in dict.fromkeys([*_by_scheduler(cfg, optimizer), *_by_loss(cfg, module), *_by_strategy(cfg)]):
+        logger.warning(text)
+
+
+def _by_scheduler(cfg: Any, optimizer: Any) -> Iterator[str]:
+    """A cyclic schedule leaves the bounds that it follows in each group."""
+    entries = {"optimizer": cfg.optimizer} | {f"param_dicts[{i}]": own for i, own in enumerate(cfg.param_dicts or ())}
+    for (place, entry), group in zip(entries.items(), optimizer.param_groups, strict=False):
+        for key in entry.keys() & {"betas", "momentum"} if "max_momentum" in group else ():
+            yield (
+                f"{place}.{key}={entry[key]} is overruled: the scheduler cycles the momentum between "
+                f"{group['base_momentum']} and {group['max_momentum']}. To keep it, set scheduler.cycle_momentum=False."
+            )
+        if "min_lr" in group and entry.get("lr") not in (None, group["max_lr"], group["initial_lr"]):
+            yield f"{place}.lr={entry['lr']} is overruled by scheduler.max_lr, which gives it {group['max_lr']}."
+
+
+def _by_loss(cfg: Any, module: nn.Module) -> Iterator[str]:
+    if "ignore_index" not in cfg.data and "num_classes" not in cfg.data:
+        return
+    ignored = cfg.data.get("ignore_index", -1)
+    for part in module.modules():
+        listed = getattr(getattr(part, "criteria", None), "criteria", ())  # Pointcept's losses are no submodules.
+        for loss in (part, *listed):
+            own = getattr(loss, "ignore_index", None)
+            # Between two values that are no class, there is nothing to choose unless the data says which it uses.
+            if isinstance(own, int) and own != ignored and (own >= 0 or "ignore_index" in cfg.data):
+                yield (
+                    f"{type(loss).__name__} has ignore_index={own}, and data.ignore_index is {ignored}. "
+                    "So the loss and the evaluators leave out different labels. Give both the same."
+                )
+
+
+def _by_strategy(cfg: Any) -> Iterator[str]:
+    if cfg.parallel.get("wrap") is not None and cfg.parallel.get("strategy") != "fsdp2":
+        yield "parallel.wrap has no effect under DDP. Set parallel.strategy='fsdp2'."
