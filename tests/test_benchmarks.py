@@ -5,6 +5,9 @@ import importlib
 import pytest
 import torch
 
+from benchmarks import gpu_report
+from tests.support import ROOT
+
 CASES = {
     "step": ("--steps 3 --rounds 1 --no-peers", "Step, logged every 50 steps"),
     "loader": ("--epochs 1 --rounds 1", "Whole job: digits, 2 workers"),
@@ -25,3 +28,24 @@ def test_it_runs_to_its_end(name, capfd, monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)
     importlib.import_module(f"benchmarks.{name}").main(flags.split())
     assert last in capfd.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_gpu_report_ends_in_a_table(monkeypatch, capfd):
+    """With the CPU standing in for the device, so this shows the table's making and nothing of CUDA."""
+
+    def on_cpu(arguments, seconds, **variables):
+        is_pytest = arguments[0] == "pytest"
+        changed = [*arguments, "tests/engines/test_step.py"] if is_pytest else [*arguments, "--device", "cpu"]
+        return run(changed, seconds, **variables)
+
+    run = gpu_report.run
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(gpu_report, "run", on_cpu)
+    monkeypatch.setattr(gpu_report, "BENCHMARKS", {"step": CASES["step"][0].split()})
+    for name, value in dict(is_available=True, device_count=1, get_device_name="Card").items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    with pytest.raises(SystemExit, match="False"):
+        gpu_report.main()
+    table = capfd.readouterr().out.partition("| What |")[2]
+    assert "| GPUs | 1 x Card |" in table and " 0 failed" in table and "| Step, logged every step: pimm |" in table

@@ -130,7 +130,7 @@ def _fill_templates(source: str, path: Path) -> str:
     facts = dict(fileDirname=str(path.parent), fileBasename=path.name, fileExtname=path.suffix)
     facts["fileBasenameNoExtension"] = path.stem
     source = re.sub(r"\{\{\s*(_base_\.[\w.]+)\s*\}\}", r"\1", source)
-    source = re.sub(r"\{\{\s*\$(\w+)\s*(?::\s*(\S*?))?\s*\}\}", from_environment, source)
+    source = re.sub(r"""\{\{['"]?\s*\$(\w+)\s*(?::\s*(\S*?))?\s*['"]?\}\}""", from_environment, source)
     return re.sub(r"\{\{\s*(file\w+)\s*\}\}", lambda match: repr(facts.get(match[1], match[0]))[1:-1], source)
 
 

@@ -24,7 +24,7 @@ for _name in torch.optim.__all__:
 def build_optimizer(
     cfg: Any, model: torch.nn.Module, param_dicts: Sequence[Any] | None = None
 ) -> torch.optim.Optimizer:
-    """Group 0 holds the parameters that no keyword matches. On CUDA the optimizer is fused where torch offers that."""
+    """Group 0 holds the parameters that no keyword matches. On CUDA, Adam and AdamW are fused."""
     if problems := OPTIMIZERS.problems(cfg, "optimizer", ["params"]):
         raise ConfigError("\n".join(problems))
     known, is_open = parameters(OPTIMIZERS.resolve(cfg["type"]))
@@ -49,7 +49,9 @@ def build_optimizer(
         if not groups[index + 1]["params"]:
             logger.warning(f"param_dicts[{index}]: the keyword {keyword!r} matches no parameter that is still free.")
     defaults: dict[str, Any] = {"params": groups}
-    if "fused" in known and not cfg.get("foreach") and _can_fuse(model):
+    # The fused kernels of SGD and Adagrad fail under FSDP2, and SGD's when a parameter gets its first gradient late.
+    is_adam = OPTIMIZERS.resolve(cfg["type"]) in (torch.optim.Adam, torch.optim.AdamW)
+    if is_adam and not (cfg.get("foreach") or cfg.get("differentiable")) and _can_fuse(model):
         defaults["fused"] = True
     return OPTIMIZERS.build(cfg, defaults, where="optimizer")
 
@@ -60,7 +62,7 @@ def _matches(keyword: str, name: str) -> bool:
 
 
 def _can_fuse(model: torch.nn.Module) -> bool:
-    on_cuda = all(parameter.is_cuda and parameter.is_floating_point() for parameter in model.parameters())
+    on_cuda = all(own.is_cuda and own.is_floating_point() for own in model.parameters() if own.requires_grad)
     return on_cuda and not any(getattr(module, "sparse", False) is True for module in model.modules())
 
 

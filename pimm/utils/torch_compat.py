@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -51,6 +52,19 @@ def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(*group)
 
 
+# Attention.
+
+
+@cache
+def varlen_attn() -> Any:
+    """torch's flash attention over sequences laid end to end, or None where it lacks windows and grouped queries."""
+    try:
+        function = import_module("torch.nn.attention.varlen").varlen_attn
+    except ImportError:
+        return None
+    return function if len(accepted(function, scale=0, window_size=0, enable_gqa=0)) == 3 else None
+
+
 # Optimizers.
 
 
@@ -93,6 +107,13 @@ def inside_compile(module: nn.Module) -> nn.Module | None:
 def fsdp() -> ModuleType:
     """The module that holds `fully_shard`."""
     return import_module("torch.distributed.fsdp" if has_torch("2.6") else "torch.distributed._composable.fsdp")
+
+
+def refresh_gradient_dtypes(unit: Any) -> None:
+    """FSDP2 settles them from the parameters that train at its first forward. Make it look again."""
+    state = unit._get_fsdp_state()
+    for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+        group._init_mp_dtypes()
 
 
 def broadcast_tensors(tensors: list[Tensor]) -> None:

@@ -13,7 +13,7 @@ from tests.support import Net, Points, assert_resumes_everywhere, assert_same, c
 
 FUSED = dict(optimizer=dict(type="AdamW", lr=0.01, fused=True))
 POISONED = dict(model=dict(type=Net, norm=True), data=dict(train=dict(type=Points, size=24, poisoned=[8])))
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def first_bad_step(folder):
@@ -149,7 +149,7 @@ def test_the_fused_step_never_reads_the_device(tmp_path, monkeypatch, changes, d
         assert rows(tmp_path / "fused")[0] == pytest.approx(rows(tmp_path / "plain")[0], rel=1e-5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_cuda_is_fused_agrees_with_the_cpu_and_resumes(tmp_path, workers):
     changes = dict(optimizer=dict(type="AdamW", lr=0.01), num_worker=workers, matmul_precision="highest")

@@ -185,7 +185,7 @@ def test_weights_are_needed(tmp_path, root):
         build_tester(config(tmp_path / "out", **segmentation(root)))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.gpu
 def test_on_cuda_the_predictions_are_the_cpus(tmp_path, root):
     run_tester(tmp_path / "out", root, device="cuda")
     assert_covers_every_point(tmp_path / "out", root, read_weights(tmp_path / "run"))

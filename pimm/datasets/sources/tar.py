@@ -118,7 +118,7 @@ def _size(header: bytes) -> int | None:
         total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(header[148:156]) + 8 * ord(" ")
         if (total - _natural(header[148:156], 8)) % 65521:
             return None
-        return int.from_bytes(header[125:136]) if header[124] == 0x80 else _natural(header[124:136], 8)
+        return int.from_bytes(header[125:136], "big") if header[124] == 0x80 else _natural(header[124:136], 8)
     except ValueError:
         return None
 

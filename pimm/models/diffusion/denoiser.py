@@ -4,7 +4,7 @@ The scalings and the training distribution are those of table 1 of arXiv 2206.00
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +86,7 @@ class PreconditionedDenoiser(nn.Module):
                 f"Nothing reads text_encoder. Name the backbone's argument: condition=dict(text={TEXT_EMBEDDINGS!r})."
             )
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Any:
         """Frozen encoders stay in eval mode, so that training and validation see the same inputs."""
         super().train(mode)
         for encoder in (self.text_encoder, self.tokenizer):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from pimm.utils import torch_compat
 from pimm.utils.packed import PackedSeqParams, cumulative
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -114,6 +115,7 @@ def _has_flash(query: Tensor, value: Tensor, dropout: float) -> bool:
     return (
         query.is_cuda
         and query.dtype in (torch.float16, torch.bfloat16)
+        and torch_compat.varlen_attn() is not None
         and not dropout
         and size % 8 == 0
         and size == value.shape[-1] <= 256
@@ -132,9 +134,7 @@ def _flash(
     scale: float | None,
     window: int | None,
 ) -> Any:
-    from torch.nn.attention.varlen import varlen_attn
-
-    return varlen_attn(
+    return torch_compat.varlen_attn()(
         query.contiguous(),
         key.contiguous(),
         value.contiguous(),

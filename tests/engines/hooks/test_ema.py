@@ -230,7 +230,7 @@ class Strict(ModelEMA):
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.gpu
 def test_on_cuda_an_update_never_waits_for_the_device(tmp_path):
     own = hooks(dict(type=Strict, decay=0.6), dict(type=History))
     trainer = train(tmp_path / "run", model=dict(type=Mixed), device="cuda", hooks=own)

@@ -1,15 +1,12 @@
 import json
 
 import pytest
-import torch
 
 from pimm.utils.errors import ConfigError
 from tests.support import hooks, train, train_until
 
-NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CUDA)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_tabulates_each_pass_writes_a_trace_and_interrupts(tmp_path, device):
     trainer = train(tmp_path / "run", device=device, hooks=hooks(dict(type="RuntimeProfiler", interrupt=True)))
     log = (tmp_path / "run/train.log").read_text()

@@ -1,13 +1,10 @@
 import psutil
 import pytest
-import torch
 
 from tests.support import rows, train
 
-NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CUDA)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_logs_at_its_frequency(tmp_path, device):
     train(tmp_path / "run", device=device, hooks=[dict(type="ResourceUtilizationLogger", log_frequency=3, prefix="r")])
     logged = [row for row in rows(tmp_path / "run") if "r/cpu_percent" in row]

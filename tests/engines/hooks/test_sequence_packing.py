@@ -170,7 +170,7 @@ def test_wrong_settings_are_named(options, message):
         train("run", hooks=reporting(**options))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.gpu
 def test_on_cuda_the_counts_are_those_of_the_cpu():
     model = packed_run()["model"] | dict(width=32)
     for device in ("cpu", "cuda"):

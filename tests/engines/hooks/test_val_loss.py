@@ -277,7 +277,7 @@ def test_a_unet_of_diffusers_trains_and_is_scored_and_drawn(tmp_path):
     assert (tmp_path / "run/samples/step_00000008_val_generated_reg.png").is_file()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.gpu
 def test_on_cuda_the_figure_is_the_cpus_and_the_cache_is_freed(tmp_path, monkeypatch):
     freed = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))

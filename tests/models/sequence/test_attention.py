@@ -13,11 +13,10 @@ from pimm.models.sequence import (
 )
 from pimm.utils.packed import PackedSeqParams
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SETTINGS = [
     pytest.param("cpu", torch.float32, 1e-5, id="cpu"),
-    pytest.param("cuda", torch.float32, 1e-4, marks=needs_cuda, id="cuda"),
-    pytest.param("cuda", torch.bfloat16, 1e-1, marks=needs_cuda, id="cuda flash"),
+    pytest.param("cuda", torch.float32, 1e-4, marks=pytest.mark.gpu, id="cuda"),
+    pytest.param("cuda", torch.bfloat16, 1e-1, marks=pytest.mark.gpu, id="cuda flash"),
 ]
 
 
