@@ -236,7 +236,7 @@ class TrainerBase(TrainerParts):
         is_new, self.best_metric_value = self.best.share(self.best_metric_value)
         names = [BEST] if is_new and self._has_improved() else []
         every, rounds = self.save_policy and self.save_policy.save_freq, self.state.rounds_done
-        return [*names, f"epoch_{rounds}"] if every and self.start_iter == 0 and rounds % every == 0 else names
+        return [*names, f"epoch_{rounds}"] if every and not self.state.steps_in_round and rounds % every == 0 else names
 
     def _save(self, names: Sequence[str]) -> None:
         position = (self.global_step, self.state.rounds_done, self.state.round_is_closed)

@@ -115,6 +115,7 @@ class Shards:
             (module, key) for module in model.modules() for key, _ in module.named_parameters(recurse=False)
         ]
         self._used: set[int] = set()
+        self._trains: list[bool] = []
         self._watched: dict[int, Tensor] = {}
         numbers = {place: number for number, place in enumerate(self._places)}
         for number, unit in enumerate(self._units.values()):
@@ -170,6 +171,11 @@ class Shards:
 
     def begin_step(self) -> None:
         self._used.clear()
+        trains = [getattr(*place).requires_grad for place in self._places]
+        if trains != self._trains:
+            for unit in self._units.values():
+                torch_compat.refresh_gradient_dtypes(unit)
+        self._trains = trains
 
     @contextmanager
     def gradient_sync(self, on: bool) -> Iterator[None]:
