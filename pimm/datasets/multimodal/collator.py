@@ -168,8 +168,11 @@ class TokenCollator:
         common = dict(__keys__=[sample.__key__ for sample in samples], **_joined(samples))
         return self._join_packs(samples, common) if packed[0] else self._pad(samples, common)
 
-    def encode_batch(self, batch: ImageTextRawBatch) -> dict[str, Any]:
-        """The dict that the model takes."""
+    def encode_batch(self, batch: Any = None, *, batch_data: ImageTextRawBatch | None = None) -> dict[str, Any]:
+        """The dict that the model takes, from an `ImageTextRawBatch`. `batch_data` is NeMo's name for `batch`."""
+        if (batch is None) == (batch_data is None):
+            raise TypeError("encode_batch takes one batch, as batch or as batch_data.")
+        batch = batch_data if batch is None else batch
         images = batch.images
         tiles = batch.num_image_tiles if len(batch.num_image_tiles) else [1] * len(images)
         encoded = {

@@ -17,7 +17,7 @@ from pimm.datasets.multimodal.samples import ImageTextSample, no_images
 from pimm.datasets.multimodal.text import Piece, start_tokens, stop_string, tokenize
 from pimm.utils.errors import ConfigError
 
-_IMAGE_TAGS = {None: ("", ""), "internvl": ("<img>", "</img>")}
+_IMAGE_TAGS = {None: ("", ""), "": ("", ""), "internvl": ("<img>", "</img>"), "nvlm": ("<Image>", "</Image>")}
 
 
 class SampleEncoder:
@@ -32,7 +32,7 @@ class SampleEncoder:
         processor: JointProcessor | None = None,
     ) -> None:
         if image_tag_type not in _IMAGE_TAGS:
-            raise ConfigError(f"image_tag_type={image_tag_type!r} must be None or 'internvl'.")
+            raise ConfigError(f"image_tag_type={image_tag_type!r} must be None, 'internvl' or 'nvlm'.")
         self.tokenizer = tokenizer
         self.image_processor = image_processor
         self.multimodal_sample_config = as_sample_config(multimodal_sample_config)

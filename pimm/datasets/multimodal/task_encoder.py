@@ -76,6 +76,7 @@ class MultiModalTaskEncoder(TokenCollator):
                 "image_processor do. For a pretrained image+text model, give processor=... in their place."
             )
         self.sample_config = config = as_sample_config(multimodal_sample_config)
+        self.image_tag_type = image_tag_type
         self.packed_sequence, self.packed_sequence_size = packed_sequence, packed_sequence_size
         pads = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
         super().__init__(

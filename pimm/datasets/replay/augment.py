@@ -1,4 +1,8 @@
-"""Functions that turn one batch into several. The results share the input's storage, and the input is not changed."""
+"""Functions that turn one batch into several. The input is not changed.
+
+Each result has storage of its own, so it may be changed in place. With `share=True` the results are views of the input,
+which is how a loader caches them: it copies a batch when it serves it.
+"""
 
 import itertools
 import math
@@ -8,6 +12,7 @@ from typing import Any
 
 import torch
 
+from pimm.datasets.replay.storage import private_copy
 from pimm.utils.nested import map_leaves
 from pimm.utils.registry import Registry
 
@@ -20,18 +25,20 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 
 
 @REPLAY_AUGMENTS.register_module()
-def duplicate_batches(data_batch: Any, n: int) -> list[Any]:
+def duplicate_batches(data_batch: Any, n: int, *, share: bool = False) -> list[Any]:
     """`n` copies of the batch."""
     check_count("n", n, 0)
-    return [map_leaves(data_batch, lambda leaf: leaf) for _ in range(n)]
+    return [map_leaves(data_batch, lambda leaf: leaf) if share else private_copy(data_batch) for _ in range(n)]
 
 
 @REPLAY_AUGMENTS.register_module()
-def duplicate_batches_random(data_batch: Any, n: float, generator: torch.Generator | None = None) -> list[Any]:
+def duplicate_batches_random(
+    data_batch: Any, n: float, generator: torch.Generator | None = None, *, share: bool = False
+) -> list[Any]:
     """`n` copies on average: `n` rounded down or up at random."""
     if not 0 <= n < math.inf:
         raise ValueError(f"n={n!r} must be a number of at least 0.")
-    return duplicate_batches(data_batch, int(n) + (torch.rand((), generator=generator).item() < n % 1))
+    return duplicate_batches(data_batch, int(n) + (torch.rand((), generator=generator).item() < n % 1), share=share)
 
 
 @REPLAY_AUGMENTS.register_module()
@@ -44,13 +51,15 @@ def generate_multiple_image_batches(
     key: str = "images",
     aligned_keys: Sequence[str] = (),
     generator: torch.Generator | None = None,
+    *,
+    share: bool = False,
 ) -> list[dict[str, Any]]:
     """`nh` x `nw` crops of a batch of images (B, C, H, W), each jittered inside its cell of the grid.
 
     An axis whose count is 1 is centred. `aligned_keys`, such as masks, end in (H, W) too and are cropped alike.
     """
     axes = [("nh", nh, "output_height", output_height), ("nw", nw, "output_width", output_width)]
-    return _crops(data_batch, key, aligned_keys, axes, "(B, C, H, W)", generator)
+    return _crops(data_batch, key, aligned_keys, axes, "(B, C, H, W)", generator, share)
 
 
 @REPLAY_AUGMENTS.register_module()
@@ -65,6 +74,8 @@ def generate_multiple_video_batches(
     key: str = "video",
     aligned_keys: Sequence[str] = (),
     generator: torch.Generator | None = None,
+    *,
+    share: bool = False,
 ) -> list[dict[str, Any]]:
     """`nt` x `nh` x `nw` crops of a batch of clips (B, C, T, H, W). `aligned_keys` end in (T, H, W)."""
     axes = [
@@ -72,7 +83,7 @@ def generate_multiple_video_batches(
         ("nh", nh, "output_height", output_height),
         ("nw", nw, "output_width", output_width),
     ]
-    return _crops(data_batch, key, aligned_keys, axes, "(B, C, T, H, W)", generator)
+    return _crops(data_batch, key, aligned_keys, axes, "(B, C, T, H, W)", generator, share)
 
 
 def _crops(
@@ -82,6 +93,7 @@ def _crops(
     axes: list[tuple[str, int, str, int]],
     layout: str,
     generator: torch.Generator | None,
+    share: bool,
 ) -> list[dict[str, Any]]:
     keys = [key, *([aligned_keys] if isinstance(aligned_keys, str) else aligned_keys)]
     if missing := [name for name in keys if name not in batch]:
@@ -108,4 +120,4 @@ def _crops(
             start = room // 2 if count == 1 else min(int((index + draw) / count * (room + 1)), room)
             window.append(slice(start, start + size))
         crops.append({**batch, **{name: batch[name][(..., *window)] for name in keys}})
-    return crops
+    return crops if share else list(map(private_copy, crops))

@@ -31,6 +31,8 @@ class Copier:
         target, given = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
         names = next((names for known, names in _FACTORS.items() if known is target), ())
         self._is_ours = bool(names) and all(name in given for name in names)
+        if names:  # A batch is copied when it is served, so the cache can hold views.
+            self.function = partial(function, share=True)
         self._is_rounded = self._is_ours and target is augment.duplicate_batches_random
         if copies is not None:
             augment.check_count("copies", copies)
@@ -54,7 +56,7 @@ class Copier:
         if self._is_rounded:
             # Rounding the running total keeps the count equal on all ranks, and that of a pass equal in all passes.
             turn = (number + derive_seed(seed, "replay rounding", epoch)) % (batches or 2**20)
-            return augment.duplicate_batches(batch, (self.total(turn + 1) or 0) - (self.total(turn) or 0))
+            return augment.duplicate_batches(batch, (self.total(turn + 1) or 0) - (self.total(turn) or 0), share=True)
         position = (seed, "replay augment", rank, epoch, number)
         if self.needs_globals:
             seed_host(derive_seed(*position))

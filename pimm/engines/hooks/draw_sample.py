@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.every_n import EveryN
-from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions
+from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions, x0_and_condition
 from pimm.models.diffusion.sampling import heun_sample
 from pimm.models.diffusion.scoring import fixed_noise, model_dtype, predict_x0
 from pimm.parallel.fsdp import gathering_in
@@ -26,7 +26,7 @@ from pimm.utils.seeding import preserved_rng, seed_all
 from pimm.utils.video import encode_mp4
 from pimm.writers import media
 
-_MODEL_METHODS = ("get_x0_and_condition", "denoise", "drop_condition", "decode")
+_MODEL_METHODS = ("get_x0_and_condition", "get_data_and_condition", "denoise", "drop_condition", "decode")
 
 
 @HOOKS.register_module()
@@ -35,7 +35,8 @@ class EveryNDrawSample(EveryN):
 
     The columns are always the first `n_viz_sample` of `data.val` (else of `data.train`), with the same noise. Grids go
     to `<save_path>/samples/` and to the writers. It also logs the x0 error on the step's own batch.
-    `is_ema=None` uses the averaged weights if there are any.
+    `is_ema=None` uses the averaged weights if there are any. Each of the first `n_sample_to_save` ranks writes grids of
+    its own columns to the folder. The last three arguments are Cosmos's, and say what takes their place.
     """
 
     draws_random = False
@@ -53,8 +54,16 @@ class EveryNDrawSample(EveryN):
         fps: int = 8,
         barrier_after_run: bool = False,
         run_at_start: bool = False,
+        n_sample_to_save: int = 1,
+        save_s3: bool = False,
+        use_negative_prompt: bool = False,
+        prompt_type: str = "t5_xxl",
     ) -> None:
         super().__init__(every_n, step_size, barrier_after_run, run_at_start)
+        _refuse_cosmos_settings(save_s3, use_negative_prompt, prompt_type)
+        if n_sample_to_save < 0:
+            raise ConfigError(f"n_sample_to_save={n_sample_to_save} must be at least 0.")
+        self.n_sample_to_save = n_sample_to_save
         self.n_viz_sample = _at_least_one("n_viz_sample", n_viz_sample)
         self.do_x0_prediction = do_x0_prediction
         self.n_sigmas_for_x0_prediction = _at_least_one("n_sigmas_for_x0_prediction", n_sigmas_for_x0_prediction)
@@ -126,7 +135,7 @@ class EveryNDrawSample(EveryN):
         All ranks must call it. A sample's noise follows its place in the batch.
         """
         with self._evaluating(trainer) as module:
-            x0, condition = module.get_x0_and_condition(self._inputs(trainer, module, data_batch))
+            x0, condition = x0_and_condition(module, self._inputs(trainer, module, data_batch))
             rows, errors, sigmas = self._x0_rows(module, x0, condition)
         return make_grid(rows), errors, torch.tensor(sigmas, dtype=torch.float64)
 
@@ -152,35 +161,55 @@ class EveryNDrawSample(EveryN):
             trainer.log({f"{prefix}/Sigma{s:.5f}": error for s, error in zip(sigmas.tolist(), errors, strict=True)})
 
     def _draw(self, trainer: Any, iteration: int) -> bool:
-        """Make and publish the grids, and say whether they show video. Other ranks than 0 only keep FSDP2 company."""
+        """Make and publish the grids, and say whether they show video. All ranks must call it."""
         grids = {}
         with self._evaluating(trainer) as model:
             batches = list(self._shown.batches())
             if not batches:
                 raise ConfigError("The dataset to draw from is empty.")
-            x0, condition = model.get_x0_and_condition(self._inputs(trainer, model, batches[0].data))
+            x0, condition = x0_and_condition(model, self._inputs(trainer, model, batches[0].data))
             if self.do_x0_prediction:
                 grids["x0_pred"] = self._x0_rows(model, x0, condition)[0]
             if self.guidance:
                 noise = fixed_noise(x0, range(len(x0))).to(x0.dtype)
                 samples = [heun_sample(model, noise, condition, g, self.num_sampling_step) for g in self.guidance]
                 grids["generated"] = [self._pixels(model, row.to(x0.dtype)) for row in (*samples, x0)]
-        if comm.is_main_process():
-            for kind, rows in grids.items():
-                self._publish(trainer, self._tag(kind), rows, iteration)
+        for kind, rows in grids.items():
+            if comm.is_main_process():
+                self._log(trainer, self._tag(kind), rows, iteration)
+            if comm.get_rank() < self.n_sample_to_save and batches[0].samples:
+                self._save(trainer, self._tag(kind), rows, iteration)
         return all(_is_video(rows) for rows in grids.values())
 
-    def _publish(self, trainer: Any, tag: str, rows: list[Tensor], iteration: int) -> None:
-        stem = re.sub(r"[^\w-]", "_", f"step_{iteration:08d}_{tag}")
+    def _log(self, trainer: Any, tag: str, rows: list[Tensor], iteration: int) -> None:
+        trainer.writer.add_image(tag, make_grid(rows), iteration)
+        if _is_video(rows):
+            trainer.writer.add_video(f"video_{tag}", make_moving_grid(rows)[None], iteration, self.fps)
+
+    def _save(self, trainer: Any, tag: str, rows: list[Tensor], iteration: int) -> None:
+        rank = "" if comm.is_main_process() else f"_rank{comm.get_rank()}"
+        stem = re.sub(r"[^\w-]", "_", f"step_{iteration:08d}_{tag}{rank}")
         folder = Path(trainer.cfg.save_path) / "samples"
-        grid = make_grid(rows)
-        write_atomically(folder / f"{stem}.png", media.png(to_bytes(grid).numpy()))
-        trainer.writer.add_image(tag, grid, iteration)
+        write_atomically(folder / f"{stem}.png", media.png(to_bytes(make_grid(rows)).numpy()))
         if _is_video(rows):
             clip = make_moving_grid(rows)
             suffix, encode = ("mp4", encode_mp4) if find_spec("av") else ("gif", media.gif)
             write_atomically(folder / f"{stem}.{suffix}", encode(to_bytes(clip).numpy(), self.fps))
-            trainer.writer.add_video(f"video_{tag}", clip[None], iteration, self.fps)
+
+
+def _refuse_cosmos_settings(save_s3: bool, use_negative_prompt: bool, prompt_type: str) -> None:
+    if save_s3:
+        raise ConfigError("save_s3=True: grids go to <save_path>/samples. Set save_path='s3://bucket/run' instead.")
+    if use_negative_prompt:
+        raise ConfigError(
+            "use_negative_prompt=True: guidance steers away from what the model's drop_condition returns. Return the "
+            "negative prompt's embedding there or, for DiffusersDenoiser, set model.negative_prompt."
+        )
+    if prompt_type != "t5_xxl":
+        raise ConfigError(
+            f"prompt_type={prompt_type!r}: the model embeds the prompts, or reads the batch's t5_text_embeddings. "
+            "Choose the text encoder in the model, as with model.text_encoder."
+        )
 
 
 def _is_video(rows: list[Tensor]) -> bool:

@@ -67,6 +67,11 @@ class IterationTimer(HookBase):
         self._steps = 0
         self._seconds = 0.0
 
+    def before_step(self) -> None:
+        self.trainer.storage.histories()["data_time"].update(
+            self.trainer.data_time, int(self._steps >= self.warmup_iter)
+        )
+
     def after_step(self) -> None:
         trainer = self.trainer
         data_time, batch_time = trainer.data_time, perf_counter() - trainer.step_started
@@ -74,7 +79,6 @@ class IterationTimer(HookBase):
         counts = int(self._steps > self.warmup_iter)
         histories = trainer.storage.histories()
         data, batch = histories["data_time"], histories["batch_time"]
-        data.update(data_time, counts)
         batch.update(batch_time, counts)
         self._seconds += batch_time * counts
         if counts:

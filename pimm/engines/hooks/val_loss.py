@@ -11,7 +11,7 @@ from pimm.datasets.loading.batches import MicroBatch
 from pimm.engines.evaluate import evaluate, loss_of
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.draw_sample import EveryNDrawSample
-from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions
+from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions, x0_and_condition
 from pimm.models.diffusion.scoring import model_dtype, predict_x0
 from pimm.utils.errors import ConfigError
 from pimm.utils.nested import cast_floats
@@ -111,7 +111,7 @@ def _score(model: Any, dtype: torch.dtype, sigmas: list[float], batch: MicroBatc
         if not isinstance(outputs, Mapping) or outputs.get("loss") is None:
             raise ConfigError(f"{type(model).__name__} returns no 'loss' in eval mode, which ValLossComputation needs.")
         return counted | loss_of(outputs, batch)
-    x0, condition = model.get_x0_and_condition(data)
+    x0, condition = x0_and_condition(model, data)
     if batch.samples and len(x0) != batch.samples:
         raise ValueError(f"get_x0_and_condition gave {len(x0)} rows of x0 for a batch of {batch.samples} samples.")
     ids = batch.ids if batch.samples else range(len(x0))

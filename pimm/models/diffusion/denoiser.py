@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pimm.models.builder import MODELS, build_model
-from pimm.models.diffusion.protocol import SIGMA_MAX, SIGMA_MIN, with_captions
+from pimm.models.diffusion.protocol import SIGMA_MAX, SIGMA_MIN, per_sample, with_captions
 from pimm.utils.errors import ConfigError
 
 TEXT_EMBEDDINGS, TEXT_MASK = "t5_text_embeddings", "t5_text_mask"
@@ -132,7 +132,7 @@ class PreconditionedDenoiser(nn.Module):
         result = {}
         for name, value in condition.items():
             null = self._null(self.condition_keys[name], value)
-            result[name] = null if where is None else torch.where(_per_sample(where, value), null, value)
+            result[name] = null if where is None else torch.where(per_sample(where, value), null, value)
         return result
 
     def _null(self, key: str, value: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ class PreconditionedDenoiser(nn.Module):
 
     def denoise(self, x: Tensor, sigma: Tensor, condition: Mapping[str, Any]) -> Tensor:
         """The estimate of x0 from `x` at the noise levels `sigma` (B,)."""
-        c_skip, c_out, c_in, c_noise = self.scalings(_per_sample(sigma, x))
+        c_skip, c_out, c_in, c_noise = self.scalings(per_sample(sigma, x))
         dtype = _dtype_of(self.backbone)
         arguments = {name: value.to(dtype) if value.is_floating_point() else value for name, value in condition.items()}
         output = self.backbone((c_in * x).to(dtype), self.c_noise_scale * c_noise.reshape(-1), **arguments)
@@ -162,7 +162,7 @@ class PreconditionedDenoiser(nn.Module):
             condition = self.drop_condition(condition, torch.rand(len(x0), device=x0.device) < self.condition_dropout)
         log_sigma = self.log_sigma_mean + self.log_sigma_std * torch.randn(len(x0), device=x0.device, dtype=x0.dtype)
         sigma = log_sigma.exp().clamp(self.sigma_min, self.sigma_max)
-        estimate = self.denoise(x0 + _per_sample(sigma, x0) * torch.randn_like(x0), sigma, condition)
+        estimate = self.denoise(x0 + per_sample(sigma, x0) * torch.randn_like(x0), sigma, condition)
         errors = (estimate - x0).square().flatten(1).mean(dim=1)
         return {"loss": (errors / self.scalings(sigma).c_out.square()).mean()}
 
@@ -177,10 +177,6 @@ def _built(part: Any) -> Any:
 
 def _dtype_of(module: nn.Module) -> torch.dtype:
     return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
-
-
-def _per_sample(values: Tensor, like: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def _entry(batch: Mapping[str, Any], key: str, setting: str) -> Any:

@@ -1,6 +1,7 @@
 """What makes a model a denoising model, to the validation and sampling hooks."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -16,6 +17,9 @@ class Denoising(Protocol):
     - `drop_condition(condition)`, which gives the unconditional counterpart that guidance needs;
     - `decode(x0)`, which turns latents into pixels from -1 to 1 for drawing;
     - `input_caption_key`, the batch key of its captions, by default "ai_caption".
+
+    A model written for NVIDIA Cosmos counts too. It has `get_data_and_condition`, which gives (pixels, x0, condition),
+    a `denoise` whose result has `.x0`, and its range of noise levels in `sde`.
     """
 
     def get_x0_and_condition(self, batch: Any) -> tuple[Tensor, Any]:
@@ -26,11 +30,31 @@ class Denoising(Protocol):
 
 
 def is_denoising(model: Any) -> bool:
-    return all(callable(getattr(model, name, None)) for name in ("get_x0_and_condition", "denoise"))
+    has_data = hasattr(model, "get_x0_and_condition") or hasattr(model, "get_data_and_condition")
+    return has_data and callable(getattr(model, "denoise", None))
+
+
+def x0_and_condition(model: Any, batch: Any) -> tuple[Tensor, Any]:
+    if hasattr(model, "get_x0_and_condition"):
+        return model.get_x0_and_condition(batch)
+    # Cosmos normalises the pixels in the dict that it is given, which may be the trainer's own.
+    _, x0, condition = model.get_data_and_condition(copy(batch))
+    return x0, condition
+
+
+def estimate_x0(model: Any, x: Tensor, sigma: Tensor, condition: Any) -> Tensor:
+    result = model.denoise(x, sigma, condition)
+    return result if isinstance(result, Tensor) else result.x0
 
 
 def sigma_range(model: Any) -> tuple[float, float]:
-    return float(getattr(model, "sigma_min", SIGMA_MIN)), float(getattr(model, "sigma_max", SIGMA_MAX))
+    owner = model if hasattr(model, "sigma_min") or hasattr(model, "sigma_max") else getattr(model, "sde", None)
+    return float(getattr(owner, "sigma_min", SIGMA_MIN)), float(getattr(owner, "sigma_max", SIGMA_MAX))
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """`values` (B,), shaped to broadcast over the samples of `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def validation_sigmas(model: Any, count: int) -> list[float]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pimm.models.diffusion.protocol import sigma_range
+from pimm.models.diffusion.protocol import estimate_x0, sigma_range
 from pimm.utils.errors import ConfigError
 
 _RHO = 7
@@ -33,8 +33,8 @@ def heun_sample(model: Any, noise: Tensor, condition: Any, guidance: float = 0.0
 
     def estimate(x: Tensor, sigma: float) -> Tensor:
         inputs = x.to(noise.dtype), noise.new_full((len(x),), sigma)
-        x0 = model.denoise(*inputs, condition).to(x.dtype)
-        return x0 + guidance * (x0 - model.denoise(*inputs, dropped).to(x.dtype)) if guidance else x0
+        x0 = estimate_x0(model, *inputs, condition).to(x.dtype)
+        return x0 + guidance * (x0 - estimate_x0(model, *inputs, dropped).to(x.dtype)) if guidance else x0
 
     levels = sampling_sigmas(model, num_steps)
     x = noise.to(torch.promote_types(noise.dtype, torch.float32)) * levels[0]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pimm.models.diffusion.protocol import estimate_x0
 from pimm.utils.seeding import derive_seed, seed_at
 
 _NOISE_SEED = derive_seed("fixed noise")
@@ -30,7 +31,7 @@ def predict_x0(
     noise = fixed_noise(x0, ids)
     for sigma in sigmas:
         noisy = torch.add(wide, noise, alpha=sigma).to(x0.dtype)
-        prediction = model.denoise(noisy, x0.new_full((len(x0),), sigma), condition)
+        prediction = estimate_x0(model, noisy, x0.new_full((len(x0),), sigma), condition)
         if prediction.shape != x0.shape:
             raise ValueError(f"denoise returned shape {tuple(prediction.shape)} for x of shape {tuple(x0.shape)}.")
         yield prediction, (prediction - wide).square().reshape(len(x0), -1).mean(dim=1)

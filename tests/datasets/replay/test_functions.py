@@ -22,7 +22,7 @@ def test_image_crops_cover_their_cells_and_keep_masks_aligned():
         crops = generate_multiple_image_batches(batch, 2, 1, 11, 10, aligned_keys=["mask"], generator=generator)
         for seen, crop in zip(starts, crops, strict=True):
             assert crop["images"].shape == (2, 3, 11, 10) and torch.equal(crop["mask"], crop["images"][:, 0])
-            assert crop["name"] == "a" and crop["images"].untyped_storage() is images.untyped_storage()
+            assert crop["name"] == "a" and crop["images"].untyped_storage() is not images.untyped_storage()
             seen.add(divmod(int(crop["images"][0, 0, 0, 0]), 30))
     assert starts == [{(row, 10) for row in range(5)}, {(row, 10) for row in range(5, 10)}]
     assert batch["images"] is images
@@ -43,7 +43,7 @@ def test_video_crops():
 def test_duplicates():
     batch, generator = {"x": torch.ones(2), "names": ["a"]}, torch.Generator().manual_seed(0)
     first, second = duplicate_batches(batch, 2)
-    assert first["x"] is second["x"] and first["names"] is not second["names"]
+    assert first["x"] is not second["x"] and first["names"] is not second["names"]
     counts = [len(duplicate_batches_random(batch, 2.3, generator)) for _ in range(2000)]
     assert set(counts) == {2, 3} and np.mean(counts) == pytest.approx(2.3, abs=0.04)
 
