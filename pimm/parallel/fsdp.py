@@ -1,5 +1,6 @@
 """FSDP2: each rank holds a shard of every parameter, and the ranks gather one block at a time."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 
 from pimm.parallel.tensors import is_sharded_tensor
 from pimm.utils import comm, torch_compat
-from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.errors import ConfigError, some, suggest
 from pimm.utils.nested import map_leaves
+
+logger = logging.getLogger("pimm")
 
 
 def is_unit(module: nn.Module) -> bool:
@@ -26,6 +29,10 @@ def shard(model: nn.Module, names: Sequence[str] | None, mesh: Any, dtype: torch
         raise ConfigError(
             f"parallel.strategy='fsdp2' cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
         )
+    if strided := {name: own for name, own in model.named_parameters() if not own.is_contiguous()}:
+        logger.warning(f"FSDP2 shards only contiguous parameters, so the layout of {some(list(strided))} is changed.")
+        for parameter in strided.values():
+            parameter.data = parameter.data.contiguous()
     fsdp = torch_compat.fsdp()
     policy = fsdp.MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
