@@ -112,6 +112,10 @@ class CheckpointStore:
         """One checkpoint for each step that has any, oldest first."""
         return list({found.position[0]: found.path for found in reversed(self._search())}.values())
 
+    def before(self, step: int) -> Path | None:
+        """The newest checkpoint that was saved before step number `step` ran."""
+        return next((found.path for found in self._search() if found.is_readable and found.position[0] < step), None)
+
     def candidates(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> list[Path]:
         """What a resume may start from, newest first, whatever its name.
 

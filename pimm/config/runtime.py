@@ -34,12 +34,21 @@ def _choice(*options: Any) -> Kind:
     return Kind(text, lambda value: any(type(value) is type(option) and value == option for option in options))
 
 
+def _names_steps(entry: Any) -> bool:
+    ends = entry if isinstance(entry, list | tuple) else (entry, entry)
+    return len(ends) == 2 and all(map(COUNT.accepts, ends)) and ends[0] <= ends[1]
+
+
 FLAG = _choice(True, False)
 COUNT = _integer(1)
 POSITIVE = _number("a number above 0", lambda value: 0 < value <= math.inf)
 TEXT = Kind("a string", lambda value: isinstance(value, str | os.PathLike) and value != "").optional()
 DICT = Kind("a dict", lambda value: isinstance(value, Mapping))
 LIST = Kind("a list", lambda value: isinstance(value, list | tuple))
+STEPS = Kind(
+    "a list of step numbers, from 1, and of pairs (first, last)",
+    lambda value: LIST.accepts(value) and all(map(_names_steps, value)),
+)
 ANY = Kind("anything", lambda value: True)
 
 
@@ -101,6 +110,7 @@ KEYS: dict[str, Key] = {
     ),
     "clip_grad": Key(None, POSITIVE.optional(), "The largest global L2 norm of the gradient."),
     "on_nonfinite": Key("error", _choice("error", "skip"), "What a NaN or infinite loss or gradient does."),
+    "skip_steps": Key(None, STEPS.optional(), "Steps to pass over, as in `[7, (100, 120)]`. May be set at a resume."),
     "sync_bn": Key(False, FLAG, "Share batch-norm statistics between ranks. Needs CUDA."),
     "find_unused_parameters": Key(False, FLAG, "Let DDP train a model that leaves parameters unused."),
     "empty_cache": Key(False, FLAG, "Free the CUDA cache after each step."),

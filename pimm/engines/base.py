@@ -24,7 +24,7 @@ from pimm.engines.comm_info import CommInfo
 from pimm.engines.counters import DataCounters
 from pimm.engines.hooks.builder import build_hooks
 from pimm.engines.optimization import Optimization
-from pimm.engines.overruled import warn_of_overruled
+from pimm.engines.overruled import report_skipped, warn_of_overruled
 from pimm.engines.resume import find_resume, load_initial_weights
 from pimm.engines.run_dir import RunDir
 from pimm.engines.run_log import RunLog
@@ -240,6 +240,7 @@ class TrainerParts(TrainerServices):
             logger.info(f"Resuming from {resume.path}, after step {step}.")
             if math.isfinite(self.best_metric_value) and not self.run_dir.store.named(BEST):
                 logger.info(f"This folder gets a model_best only if the run beats its {self.best_metric_value:.4f}.")
+        report_skipped(self.feed.batching.skipped, resume.facts if resume else {}, step, self.total_steps)
 
     def _counted(self) -> list[str]:
         return summary.counted_lines(self.counters.tags(), self.stepper.skipped, self.counters.bad_samples)
@@ -261,6 +262,12 @@ class TrainerParts(TrainerServices):
             logger.error("A further error came up while closing.", exc_info=further)
         if late and not has_failed:
             raise late[0]
+
+    def close(self) -> None:
+        """Release what a trainer holds that is not going to train."""
+        self.feed.close()
+        self.calls.close(self.global_step)
+        self._release()
 
     def _release(self) -> None:
         self.watchdog.close()

@@ -61,13 +61,15 @@ class HookCalls:
     def draws_in(self, phase: str) -> bool:
         return any(call.seed is not None for call in self.phases[phase])
 
-    def run(self, phase: str, step: int, *args: Any, then: str | None = None) -> None:
+    def run(self, phase: str, step: int, *args: Any, then: str | None = None, only_evaluators: bool = False) -> None:
         """`step` is the one under way or, between steps, the last one done. `then` labels the time that follows."""
         if not (self.phases[phase] or then):
             return
         timer = self.timer
         outer = then or timer.current[0]
-        for _, identity, method, label, seed in self.phases[phase]:
+        for hook, identity, method, label, seed in self.phases[phase]:
+            if only_evaluators and not hook.evaluates:
+                continue
             timer.switch(label)
             if seed is not None:
                 seed_all(seed_at(seed, step))

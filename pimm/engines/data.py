@@ -11,6 +11,7 @@ from pimm.datasets.collate import build_collate
 from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.datasets.loading.feed import Batching, Feed
 from pimm.datasets.loading.indexed import TrainLoader
+from pimm.datasets.loading.skips import StepSet
 from pimm.datasets.loading.stream import StreamLoader
 from pimm.datasets.loading.workers import Workers
 from pimm.datasets.protocol import is_stream
@@ -54,6 +55,7 @@ def batching_of(cfg: Any, parallel: Parallel) -> Batching:
         mix_prob=cfg.mix_prob,
         max_bad_samples=cfg.data.get("max_bad_samples", 0),
         workers=Workers(cfg.num_worker_per_gpu, cfg.prefetch_factor, parallel.device.type == "cuda"),
+        skipped=StepSet(cfg.skip_steps),
     )
 
 
@@ -92,9 +94,14 @@ def _packing_of(cfg: Any, dataset: Any, collate: Any, packs_per_step: int) -> An
 def eval_loader_of(
     cfg: Any, dataset: Any, batch_size: int, max_samples: int | None = None, ranks: DataRanks | None = None
 ) -> EvalLoader:
-    collate = build_collate(cfg.data.get("collate"), dataset)
-    if cfg.data.get("packing") is not None:
-        from pimm.datasets.packing import unpacked_collate
-
-        collate = unpacked_collate(cfg.data.packing, collate)
+    collate = unpacked_collate_of(cfg, build_collate(cfg.data.get("collate"), dataset))
     return EvalLoader(dataset, batch_size, cfg.num_worker_per_gpu, collate, cfg.seed, max_samples, ranks)
+
+
+def unpacked_collate_of(cfg: Any, collate: Any) -> Any:
+    """The collate that gives the model its usual batches, also where training packs them."""
+    if cfg.data.get("packing") is None:
+        return collate
+    from pimm.datasets.packing import unpacked_collate
+
+    return unpacked_collate(cfg.data.packing, collate)

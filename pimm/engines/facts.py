@@ -7,6 +7,7 @@ import torch
 
 from pimm.config import Config
 from pimm.config.dump import flatten
+from pimm.datasets.loading.skips import StepSet
 from pimm.utils import comm
 
 
@@ -36,6 +37,7 @@ def describe(cfg: Any, device: torch.device, signature: dict[str, Any], hooks: l
         "wandb_run_id": cfg.wandb_run_id,
         "weight": cfg.weight and str(cfg.weight),
         "length": [cfg.epoch, cfg.max_iter],
+        "skip_steps": [[own[0], own[-1]] for own in StepSet(cfg.skip_steps).ranges],
         "world_size": comm.get_world_size(),
         "threads": torch.get_num_threads(),
         "device": device.type,

@@ -32,7 +32,7 @@ def fault(step: int, what: str, ids: Sequence[Any], ranks: DataRanks) -> NonFini
     return NonFiniteError(
         f"The {what} is not finite at step {step}, and the weights were left as they were. "
         + (f"The step's samples: {some(everyone, 256)}. " if everyone else "")
-        + "To skip such steps, set on_nonfinite=skip."
+        + f"`pimm inspect RUN --step {step}` shows them. To skip such steps, set on_nonfinite=skip."
     )
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from pimm.datasets.loading.skips import StepSet
+from pimm.utils.errors import some
+
 logger = logging.getLogger("pimm")
 
 
@@ -13,6 +16,22 @@ def warn_of_overruled(cfg: Any, module: nn.Module, optimizer: Any) -> None:
     """Goes by the objects as they were built, so a class of the user's or of torch's is covered too."""
     for text in dict.fromkeys([*_by_scheduler(cfg, optimizer), *_by_loss(cfg, module), *_by_strategy(cfg)]):
         logger.warning(text)
+
+
+def report_skipped(skipped: StepSet, resumed: dict[str, Any], step: int, total_steps: int | None) -> None:
+    """Say what `skip_steps` will do in a job that starts after `step`. `resumed` are its checkpoint's facts."""
+    if not skipped.ranges:
+        return
+    listed = (f"{own[0]} to {own[-1]}" if len(own) > 1 else str(own[0]) for own in skipped.ranges)
+    logger.info(f"skip_steps passes over these steps: {some(list(listed), 20)}.")
+    earlier = StepSet(resumed.get("skip_steps"))
+    if late := skipped.through(step) - earlier.through(step):
+        logger.warning(
+            f"skip_steps comes too late for step {min(late)}, since this checkpoint is that of step {step}. "
+            "Resume from an earlier one, with weight=<checkpoint> resume=True."
+        )
+    if beyond := [own[0] for own in skipped.ranges if own[0] > (total_steps or own[0])]:
+        logger.warning(f"skip_steps names step {beyond[0]}, and the run has only {total_steps}.")
 
 
 def _by_scheduler(cfg: Any, optimizer: Any) -> Iterator[str]:

@@ -41,8 +41,7 @@ def score_checkpoints(cfg: Any, checkpoints: Sequence[Path]) -> Iterator[tuple[P
                 )
             yield path, figures
     finally:
-        trainer.calls.close(0)
-        trainer.watchdog.close()
+        trainer.close()
 
 
 def _load(trainer: Any, path: Path) -> None:

@@ -142,6 +142,10 @@ class TrainerServices:
         """End training normally: the round closes, and `after_train` runs. All ranks call this together."""
         self.stop_reason = reason
 
+    def add_update_check(self, allows: Callable[[StepResult], bool]) -> None:
+        """Before each update, call `allows(result)`. False skips the update, and must be all ranks' answer."""
+        self.stepper.update_checks.append(allows)
+
     def flush_pending(self) -> None:
         """Bring everything that was put off up to date, or raise what it hid. All ranks call this together."""
         self.stepper.check()

@@ -83,6 +83,8 @@ class StepResult:
     weight: Any = 1
     #: The L2 norm of the whole gradient, before clipping. None under a `run_step` of the user's.
     grad_norm: Any = None
+    #: The mean over the global batch, which all ranks share. None under a `run_step` of the user's.
+    loss: Any = None
     #: Whether the weights were left alone, and whether a NaN or an infinity was the reason.
     is_skipped: bool = False
     is_faulty: bool = False

@@ -43,6 +43,8 @@ class Stepper:
         self.parallel, self.optimization, self.state = parallel, optimization, state
         self.accumulate = Accumulator(parallel, cfg.seed, signal)
         self.skipped = 0
+        #: Each sees every step's result before the update, and may return False to have it skipped.
+        self.update_checks: list[Callable[[StepResult], bool]] = []
         self._clip, self._skips_faults, self._empties_cache = cfg.clip_grad, cfg.on_nonfinite == "skip", cfg.empty_cache
         self._flag = StickyFlag(parallel.device, parallel.data)
         self._buffers = BufferBackup(parallel.module)
@@ -67,11 +69,14 @@ class Stepper:
 
         gradients = self._gradients()
         result = StepResult(totals.micro_outputs, totals.weight, gradient_norm(gradients, self.parallel.device))
+        result.loss = totals.loss
         # After an fp16 overflow the scheduler must stay, which only the host can see to.
         if sync_free and scaler is None:
             result.is_skipped = not self._guard_on_device(totals, result.grad_norm, batches)
         else:
             result.is_skipped = not self._should_update(totals, result, batches)
+        for allows in self.update_checks:
+            result.is_skipped |= not allows(result)
         if result.is_skipped:
             self._buffers.restore()
             self.skipped += 1
@@ -82,6 +87,11 @@ class Stepper:
         if self._empties_cache:
             torch.cuda.empty_cache()
         return result
+
+    def pass_over(self) -> StepResult:
+        """Count a step that is not run."""
+        self.skipped += 1
+        return StepResult(is_skipped=True)
 
     def _gradients(self) -> list[Tensor]:
         return [gradient for parameter in self.optimization.parameters() if (gradient := parameter.grad) is not None]

@@ -47,8 +47,7 @@ class TrainerBase(TrainerParts):
         """Train to the end. After saving on a signal it raises `SystemExit`, with 128 plus the signal's number."""
         if self._was_finished():
             self.logger.info(f"The run in {self.cfg.save_path} is finished. To train on, raise epoch or max_iter.")
-            self.calls.close(self.global_step)
-            return self._release()
+            return self.close()
         with self._running():
             self.before_train()
             self._restore_optimizer()
@@ -65,12 +64,16 @@ class TrainerBase(TrainerParts):
         self.before_epoch()
         self._restore_hooks()
         with closing(self._steps()) as steps:
-            while not self.is_done() and self._begin_step(steps):
-                self.before_step()
-                self._prepare_update()
-                self.run_step()
-                self._count_step()
-                self.after_step()
+            while not self.is_done() and self._load_step(steps):
+                if self.global_step + 1 in self.feed.batching.skipped:
+                    self._pass_over()
+                else:
+                    self._begin_step()
+                    self.before_step()
+                    self._prepare_update()
+                    self.run_step()
+                    self._count_step()
+                    self.after_step()
                 self._end_step()
                 self._act(self.sync.poll(self.global_step), self._best_after_step())
         is_whole = not self.is_done() or self.state.steps_in_round == self.feed.steps_per_epoch
@@ -140,7 +143,7 @@ class TrainerBase(TrainerParts):
             raise RuntimeError("trainer.train_loader was replaced, which has no effect. Override build_train_loader.")
         return self.feed.steps(self.epoch, self.state.steps_in_round)
 
-    def _begin_step(self, steps: Any) -> bool:
+    def _load_step(self, steps: Any) -> bool:
         """Take the next step's batches. False at the end of the round."""
         self.timer.switch("loading")
         self.step_started = self.timer.current[1]
@@ -148,15 +151,25 @@ class TrainerBase(TrainerParts):
         if step is None:
             return False
         self.step_data, self.step_result = step, StepResult()
-        self.comm_info.begin_step(step.micro_batches, self.stepper.accumulate.upload)
         self.comm_info["iter"] = self.state.steps_in_round
-        self.data_time = self.timer.switch("stepping")
         self.logs.open_row(self.global_step + 1)
         if step.events:
             self.counters.add(step.events)
         if step.figures:
             self.log(step.figures)
         return True
+
+    def _begin_step(self) -> None:
+        self.comm_info.begin_step(self.step_data.micro_batches, self.stepper.accumulate.upload)
+        self.data_time = self.timer.switch("stepping")
+
+    def _pass_over(self) -> None:
+        """A step of `skip_steps` has no batch and no outputs. So of the hooks only those that evaluate are called."""
+        self.step_data, self.step_result = Step([]), self.stepper.pass_over()
+        self.comm_info.pop("model_output_dict", None)
+        self.state.count_step(0, is_skipped=True)
+        self.log({SKIPPED_TAG: self.stepper.skipped})
+        self.calls.run("after_step", self.global_step, then="logging", only_evaluators=True)
 
     @cached_property
     def _model_seed(self) -> int:
@@ -203,7 +216,7 @@ class TrainerBase(TrainerParts):
         if self.global_step and never_updated and not self.cfg.test_only:
             raise NoUpdateError(
                 f"None of the {self.global_step} steps updated the weights. Each was skipped, for a loss_count of 0, "
-                "a value that is not finite or an fp16 overflow. Check the labels, ignore_index and the loss."
+                "a value that is not finite, an fp16 overflow or skip_steps. Check the labels and the loss."
             )
         if self.parallel.is_distributed:  # The other ranks may be anywhere, so there is no closing together.
             self.signals.uninstall()

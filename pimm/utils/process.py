@@ -1,6 +1,7 @@
 """What pimm's processes agree on: the signals that stop a run, and that none outlives its parent."""
 
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -43,3 +44,8 @@ def own_command() -> list[str]:
     words = sys.orig_argv[1:]
     is_script = bool(words) and Path(words[0]).name == "pimm" and Path(words[0]).is_file()
     return redact_command([as_typed(words[0]), *words[1:]] if is_script else [as_typed(sys.executable), *words])
+
+
+def inspect_command(run: object, step: int) -> str:
+    """The command that shows the samples of a run's step."""
+    return shlex.join(["pimm", "inspect", str(run), "--step", str(step)])

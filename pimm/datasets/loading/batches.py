@@ -18,6 +18,7 @@ class MicroBatch:
     data: Any
     ids: Sequence[Any]
     samples: int
+    uncollated: list[Any] | None = None  # Only for `pimm inspect`.
 
 
 @dataclass(slots=True)

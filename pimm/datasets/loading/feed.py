@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Generator, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from pimm.datasets.collate import Collate, collate_fn
 from pimm.datasets.loading.batches import Packing, Step
+from pimm.datasets.loading.skips import StepSet
 from pimm.datasets.loading.workers import Reader, Workers
 from pimm.datasets.tally import Event
 from pimm.parallel import DataRanks
@@ -32,10 +34,18 @@ class Batching:
     mix_prob: float = 0
     max_bad_samples: int = 0
     workers: Workers = field(default_factory=Workers)
+    #: The trainer passes over these steps, so a feed that can seek need not load them.
+    skipped: StepSet = field(default_factory=StepSet)
+    #: Whether each micro-batch also carries its samples as they were before the collate.
+    keeps_samples: bool = False
 
     @property
     def per_rank(self) -> int:
         return self.batch_size // self.ranks.size
+
+    def kept(self, samples: Iterable[Any]) -> list[Any] | None:
+        """Copies, since a collate may change its samples."""
+        return deepcopy(list(samples)) if self.keeps_samples else None
 
     def signature(self) -> dict[str, Any]:
         own = {"step_size": self.batch_size * self.accumulation, "seed": self.seed, "passes_per_round": self.passes}
@@ -83,6 +93,9 @@ class Feed:
     def describe(self) -> str:
         """A line for the log."""
         return ""
+
+    def keep_samples(self) -> None:
+        """From now on give each micro-batch its `uncollated` samples, if this feed has them."""
 
     def whereabouts(self) -> str:
         """What holds up the next step. Another thread may ask."""

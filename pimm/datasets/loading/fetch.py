@@ -3,8 +3,8 @@
 A step is a pure function of its pass and its number, so a worker needs nothing but those two, and a resume is a seek.
 """
 
-import itertools
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from pimm.datasets import tally
@@ -95,16 +95,17 @@ class StepFetcher:
             # An order of the dataset's own may repeat an index within a pass, and each visit deserves its own seed.
             positions = slots if type(self.order) is ShuffledOrder else range(first, first + len(slots))
             ids, samples = self.samples.load(slots, self._sample_base, positions)
+            kept = self.batching.kept(samples)
             seed_host(seed_at(self._collate_base, first))
-            return MicroBatch(self.batching.collate(samples), ids, len(ids))
+            return MicroBatch(self.batching.collate(samples), ids, len(ids), kept)
         loaded = [self.samples.load(pack, self._sample_base, pack, replace=False) for pack in slots]
-        kept = [[pair for pair in zip(*pack, strict=True) if pair[1] is not None] for pack in loaded]
-        pack_ids, packs = ([[pair[part] for pair in pack] for pack in kept if pack] for part in (0, 1))
+        admitted = [[pair for pair in zip(*pack, strict=True) if pair[1] is not None] for pack in loaded]
+        pack_ids, packs = ([[pair[part] for pair in pack] for pack in admitted if pack] for part in (0, 1))
         if not packs:
             return None
         seed_host(seed_at(self._collate_base, first))
-        ids = list(itertools.chain.from_iterable(pack_ids))
-        return MicroBatch(packing.collate(packs, pack_ids), ids, len(ids))
+        ids, kept = list(chain.from_iterable(pack_ids)), self.batching.kept(chain.from_iterable(packs))
+        return MicroBatch(packing.collate(packs, pack_ids), ids, len(ids), kept)
 
     def _filler(self, pass_index: int) -> MicroBatch:
         """A batch that counts for nothing, so that a rank with an empty share still joins the collectives."""

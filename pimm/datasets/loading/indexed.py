@@ -1,13 +1,16 @@
 """The feed of a dataset with an index."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from contextlib import closing
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from pimm.datasets.loading.batches import Step
 from pimm.datasets.loading.feed import Batching, Feed
 from pimm.datasets.loading.fetch import StepFetcher
 from pimm.datasets.loading.workers import Reader
+from pimm.parallel import DataRanks
 
 
 class TrainLoader(Feed):
@@ -19,24 +22,40 @@ class TrainLoader(Feed):
         self.steps_per_epoch = self.fetcher.steps_per_pass * batching.passes
         self.round_index = 0
 
-    def _read(self, start: int) -> Reader:
+    def _numbers(self, start: int) -> range:
+        """The round's steps from `start` on, numbered over the whole run from 1."""
+        return range(self.round_index * len(self) + start + 1, (self.round_index + 1) * len(self) + 1)
+
+    def _read(self, numbers: range, skipped: Container[int] = ()) -> Reader:
         self.fetcher.use(self._dataset)
-        numbers = range(self.round_index * len(self) + start, (self.round_index + 1) * len(self))
-        positions = (divmod(number, self.fetcher.steps_per_pass) for number in numbers)
+        positions = (self._position(number) for number in numbers if number not in skipped)
         workers = self.batching.workers
         return Reader.map(self.fetcher, positions, workers._replace(processes=min(workers.processes, len(numbers))))
 
+    def _position(self, number: int) -> tuple[int, int]:
+        return divmod(number - 1, self.fetcher.steps_per_pass)
+
     def steps(self, round_index: int, start: int) -> Generator[Step, None, None]:
         self.round_index = round_index
-        self._reader = self._read(start)
+        numbers, skipped = self._numbers(start), self.batching.skipped
+        self._reader = reader = self._read(numbers, skipped)
         with closing(self):
-            yield from self._reader
+            for number in numbers:
+                yield Step([]) if number in skipped else next(reader)
+
+    def look_up(self, number: int, ranks: int) -> list[Step]:
+        """Each of `ranks` ranks' part of the run's step `number`, with its samples, loaded in this process."""
+        fetcher, parts = copy(self.fetcher), []
+        for rank in range(ranks):
+            fetcher.batching = replace(self.batching, ranks=DataRanks(rank, ranks), keeps_samples=True)
+            parts.append(fetcher(self._position(number)))
+        return parts
 
     def set_epoch(self, epoch: int) -> None:
         self.round_index = epoch
 
     def __iter__(self) -> Iterator[Any]:
-        with closing(self._read(0)) as steps:
+        with closing(self._read(self._numbers(0))) as steps:
             yield from (batch.data for step in steps for batch in step.micro_batches)
         self.round_index += 1
 

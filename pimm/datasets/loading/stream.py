@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Sized
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from types import GeneratorType
 from typing import Any
@@ -156,13 +157,14 @@ class StepProducer:
         micro_batches = []
         for start in range(0, len(chunk), batching.per_rank):
             ids, samples = map(list, zip(*chunk[start : start + batching.per_rank], strict=True))
+            kept = batching.kept(itertools.chain.from_iterable(samples) if batching.packing else samples)
             if batching.packing:
                 data, ids = batching.packing.collate(samples, ids), list(itertools.chain.from_iterable(ids))
             else:
                 data = batching.collate(samples)
             if is_mixed(batching.mix_prob, batching.seed, epoch, number):
                 data = merge_pairs(data)
-            micro_batches.append(MicroBatch(data, ids, len(ids)))
+            micro_batches.append(MicroBatch(data, ids, len(ids), kept))
         if batching.ranks.size > 1:
             micro_batches += [
                 MicroBatch(deepcopy(data), (), 0) for _ in range(batching.accumulation - len(micro_batches))
@@ -235,6 +237,9 @@ class StreamLoader(IteratorFeed):
             if not step.micro_batches:
                 return
             yield from (batch.data for batch in step.micro_batches)
+
+    def keep_samples(self) -> None:
+        self.producer.batching = replace(self.batching, keeps_samples=True)
 
     def set_epoch(self, epoch: int) -> None:
         self.close()

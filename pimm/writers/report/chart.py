@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -50,8 +50,13 @@ def _tick_text(value: float) -> str:
     return f"{value:.6g}"
 
 
-def draw_chart(tag: str, curves: Sequence[tuple[int, str, Curve]], points: int) -> Markup:
-    """`curves` has the number and the name of each run that logged `tag`. Each line has at most `points` points."""
+def draw_chart(
+    tag: str, curves: Sequence[tuple[int, str, Curve]], points: int, marks: Mapping[int, Sequence[int]] | None = None
+) -> Markup:
+    """`curves` has the number and the name of each run that logged `tag`. Each line has at most `points` points.
+
+    `marks` has steps to point at, by the run's number.
+    """
     series = [curve.buckets(points) for _, _, curve in curves]
     x = Axis(min(0, *(own.first[0] for own in series)), max(own.last[-1] for own in series), _LEFT, _RIGHT)
     low = min((curve.lowest.value for _, _, curve in curves if curve.lowest), default=0)
@@ -66,6 +71,10 @@ def draw_chart(tag: str, curves: Sequence[tuple[int, str, Curve]], points: int) 
     ]
     steps = [element("text", label, x=f"{at:.1f}", y=_HEIGHT - 6, text_anchor="middle") for at, label in x.ticks(True)]
     lines = [_draw(index, own, x, y) for (index, _, _), own in zip(curves, series, strict=True)]
+    for index, _, _ in curves:
+        if own_marks := (marks or {}).get(index):
+            tips = "".join(f"M{at:.1f},{_TOP}l-3-6h6z" for at in np.unique(x.place(np.array(own_marks)).round()))
+            lines.append(element("path", element("title", "spike"), d=tips, class_=f"spike {colour_of(index)}"))
     cursor = element("path", d=f"M0 {_TOP}V{_BOTTOM}", class_="cursor")
     return element(
         "figure",

@@ -1,10 +1,14 @@
 """Builds HTML in which every string is text, unless it was itself built here."""
 
+import base64
+import hashlib
 import html
 import math
 from collections.abc import Iterable
+from importlib.resources import files
 from typing import Any
 
+import pimm
 from pimm.utils.logger import printable
 
 _VOID = ("meta", "img", "input")
@@ -31,6 +35,33 @@ def _render(value: Any) -> str:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return "".join(map(_render, value))
     return "" if value is None else html.escape(printable(str(value)))
+
+
+def document(title: str, body: Any, script_file: str | None = None) -> str:
+    """A whole page. It loads nothing, and its policy forbids the browser to."""
+    policy, script = "default-src 'none'; img-src data:; style-src 'unsafe-inline'", None
+    if script_file is not None:
+        code = _resource(script_file)
+        policy += f"; script-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
+        script = element("script", code)
+    head = [
+        element("meta", charset="utf-8"),
+        element("meta", http_equiv="Content-Security-Policy", content=policy),
+        element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        element("meta", name="generator", content=f"pimm {pimm.__version__}"),
+        element("title", title),
+        element("style", _resource("page.css")),
+    ]
+    page = element("html", element("head", head), element("body", body, script), lang="en")
+    return f"<!doctype html>\n{page}\n"
+
+
+def _resource(name: str) -> Markup:
+    return Markup(files(__package__).joinpath(name).read_text("utf-8"))
+
+
+def picture(png: bytes, description: str) -> Markup:
+    return element("img", src=Markup("data:image/png;base64," + base64.b64encode(png).decode()), alt=description)
 
 
 def colour_of(index: int) -> str:

@@ -1,61 +1,47 @@
 """Lays out the report: the runs, their best figures, curves, sample grids, time and configs."""
 
-import base64
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import pimm
+from pimm.utils.process import inspect_command
 from pimm.utils.timer import clock_text
 from pimm.writers.report.chart import draw_chart
-from pimm.writers.report.markup import Markup, colour_of, element, figure_text, swatch
-from pimm.writers.report.runs import Run
+from pimm.writers.report.markup import Markup, colour_of, document, element, figure_text, picture, swatch
+from pimm.writers.report.runs import SPIKE, Run
 
 _IS_HELD_OUT = re.compile(r"(e?val|valid|validation|test)(?![a-z])", re.I)
 _FIRST_GROUPS = ("val", "test", "train", "train_batch", "params")
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|nll|ppl|fid|[cw]er|err)(?![a-z])", re.I)
 _PARTS = ("data", "step", "validation", "saving", "logging", "hooks")
 _POINTS_A_CURVE, _POINTS_A_PAGE, _FEWEST_POINTS = 300, 200_000, 50
-_FEW_CHARTS = 12
+_WATCHED = ("train_batch/", "grad_norm/total")  # The charts on which spikes are marked.
+_FEW_CHARTS, _SPIKES_LISTED = 12, 20
 _GRIDS_A_SERIES, _GRID_BYTES_A_PAGE = 4, 50 * 2**20
 
 
 def render_page(runs: Sequence[Run]) -> str:
-    """The whole page. It loads nothing, and its policy forbids the browser to."""
-    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     names = [run.name for run in runs] if len(runs) <= 3 else [f"{len(runs)} runs"]
     sections = {
         "Best figures": _best(runs),
         "Config differences": _differences(runs),
         "Curves": _curves(runs),
+        "Spikes": _spikes(runs),
         "Samples": _samples(runs),
         "Where the time went": _time(runs),
         "Details": [_details(index, run) for index, run in enumerate(runs)],
     }
     built = {name: element("section", element("h2", name), content) for name, content in sections.items() if content}
     side_by_side = [built.pop(name, None) for name in ("Best figures", "Config differences")]
-    head = [
-        element("meta", charset="utf-8"),
-        element("meta", http_equiv="Content-Security-Policy", content=policy),
-        element("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        element("meta", name="generator", content=f"pimm {pimm.__version__}"),
-        element("title", f"{' · '.join(names)} | pimm report"),
-        element("style", Markup(style)),
-    ]
     body = [
         element("h1", element("small", "pimm report"), [element("bdi", name) for name in names]),
         _overview(runs),
         element("div", side_by_side, class_="pair"),
         built.values(),
-        element("script", Markup(script)),
     ]
-    return "<!doctype html>\n" + element("html", element("head", head), element("body", body), lang="en") + "\n"
+    return document(f"{' · '.join(names)} | pimm report", body, "page.js")
 
 
 def _label(index: int, run: Run) -> list[Markup]:
@@ -107,7 +93,7 @@ def _overview(runs: Sequence[Run]) -> list[Any]:
 def _tags(runs: Sequence[Run]) -> list[str]:
     """Every run's tags, with numbers in their natural order."""
     return sorted(
-        {tag for run in runs for tag in run.curves},
+        {tag for run in runs for tag in run.curves if not tag.startswith(SPIKE)},
         key=lambda tag: (re.sub(r"\d+", lambda digits: digits[0].zfill(12), tag.lower()), tag),
     )
 
@@ -158,9 +144,11 @@ def _curves(runs: Sequence[Run]) -> Any:
         return element("p", "Nothing has been logged yet.", class_="note")
     points = min(max(_POINTS_A_PAGE // sum(len(run.curves) for run in runs), _FEWEST_POINTS), _POINTS_A_CURVE)
     groups: dict[str, list[Markup]] = defaultdict(list, {name: [] for name in _FIRST_GROUPS})
+    spikes = {index: list(run.spikes()) for index, run in enumerate(runs)}
     for tag in tags:
+        marks = spikes if tag.startswith(_WATCHED) else {}
         curves = [(index, run.name, run.curves[tag]) for index, run in enumerate(runs) if tag in run.curves]
-        groups[tag.partition("/")[0] if "/" in tag else "other"].append(draw_chart(tag, curves, points))
+        groups[tag.partition("/")[0] if "/" in tag else "other"].append(draw_chart(tag, curves, points, marks))
     # Small groups share one grid. Each large one folds away, so that a thousand tags do not bury the loss.
     shown = [charts for charts in groups.values() if len(charts) <= _FEW_CHARTS]
     folded = [
@@ -177,6 +165,19 @@ def _curves(runs: Sequence[Run]) -> Any:
     return [search, element("div", shown, class_="charts"), folded]
 
 
+def _spikes(runs: Sequence[Run]) -> list[Markup]:
+    """The steps that `SpikeGuard` noted, each with the command that shows its samples."""
+    rows, notes = [], []
+    for index, run in enumerate(runs):
+        spikes = run.spikes()
+        for step, figures in list(spikes.items())[:_SPIKES_LISTED]:
+            found = ", ".join(f"{name} {figure_text(value)}" for name, value in figures.items())
+            rows.append([_label(index, run), f"{step:,}", found, element("code", inspect_command(run.folder, step))])
+        if len(spikes) > _SPIKES_LISTED:
+            notes.append(element("p", _label(index, run), ": later ones are in metrics.jsonl.", class_="note"))
+    return [_table(["Run", "Step", "Figures", "To see its samples"], rows), *notes] if rows else []
+
+
 def _samples(runs: Sequence[Run]) -> list[Markup]:
     """A few grids of each series, evenly spread from its first to its last. Where room is short, the latest."""
     strips = []
@@ -189,9 +190,8 @@ def _samples(runs: Sequence[Run]) -> list[Markup]:
         for step, file in (grids[place] for place in sorted(places, reverse=True)):
             if data := _png(file, room):
                 room -= len(data)
-                source = Markup("data:image/png;base64," + base64.b64encode(data).decode())
                 caption = None if step is None else element("figcaption", f"step {step:,}")
-                pictures.insert(0, element("figure", element("img", src=source, alt=file.name), caption))
+                pictures.insert(0, element("figure", picture(data, file.name), caption))
         count = element("small", f"{len(pictures)} of {len(grids)}") if len(pictures) < len(grids) else None
         title = element("h3", _label(index, run), element("bdi", series, class_="series"), count)
         strips.append(element("div", title, element("div", pictures, class_="strip"), class_="card grids"))

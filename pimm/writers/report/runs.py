@@ -16,6 +16,8 @@ from pimm.writers import jsonl
 from pimm.writers.report.curves import Curve, read_metrics
 
 RECORD, RECORD_VERSION = "run.json", 2
+SPIKE = "spike/"
+_MOST_SPIKES = 2048
 _GRID = re.compile(r"step_(\d+)_(.+)")
 
 
@@ -37,6 +39,16 @@ class Run:
         for key in keys:
             value = value.get(key) if isinstance(value, Mapping) else None
         return value if isinstance(value, kind) else None
+
+    def spikes(self) -> dict[int, dict[str, float]]:
+        """The steps that `SpikeGuard` noted, in order, with their figures by name."""
+        found: dict[int, dict[str, float]] = defaultdict(dict)
+        for tag, curve in self.curves.items():
+            if tag.startswith(SPIKE):
+                own = curve.buckets(_MOST_SPIKES)
+                for step, value in zip(own.first.tolist(), own.high.tolist(), strict=True):
+                    found[int(step)][tag.removeprefix(SPIKE)] = value
+        return dict(sorted(found.items()))
 
     @property
     def step(self) -> int:

@@ -1,0 +1,36 @@
+"""`pimm inspect`: show the samples of any step, as the model saw them."""
+
+import argparse
+from pathlib import Path
+
+from pimm.config.options import parse_options
+from pimm.utils.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN_OR_CONFIG", help="a run's folder, or a config that is yet to be trained")
+    parser.add_argument("--step", type=int, default=1, metavar="N", help="as in the logs, from 1 (default: 1)")
+    parser.add_argument(
+        "--loss", action="store_true", help="add each sample's loss under the nearest earlier checkpoint"
+    )
+    parser.add_argument("--json", action="store_true", help="end with a line of JSON that holds the samples' ids")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the page to write (default: step_N.html)")
+    parser.add_argument("--num-gpus", type=int, metavar="N", help="the ranks that share the step (default: the run's)")
+    parser.add_argument(
+        "--options", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help="override the config"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    output = Path(args.output or f"step_{args.step}.html").expanduser()
+    if args.step < 1 or (args.num_gpus is not None and args.num_gpus < 1):
+        raise ConfigError("--step and --num-gpus must be at least 1.")
+    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
+        raise ConfigError(f"--output {args.output!r} must name a file that ends in .html.")
+
+    from pimm.engines.inspect.command import Request, inspect_step
+    from pimm.engines.launch import launch
+
+    request = Request(args.source, args.step, output, parse_options(args.options), args.num_gpus, args.loss, args.json)
+    launch(inspect_step, cfg=(request,))
+    return 0
