@@ -23,3 +23,34 @@ def isolated(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    from tests.storage import running_s3
+
+    with running_s3() as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxy(s3_server, monkeypatch):
+    """The proxy through which this test's S3 clients go, without faults so far."""
+    from tests.storage import client_settings
+
+    for name, value in client_settings(s3_server.server_port).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    s3_server.reset()
+    yield s3_server
+    s3_server.reset()
+
+
+@pytest.fixture
+def bucket(proxy):
+    """The URL of a new, empty bucket."""
+    from tests.storage import new_bucket
+
+    return new_bucket(proxy)

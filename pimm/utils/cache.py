@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from pimm.utils.fs import write_atomically
+from pimm.utils.atomic import write_atomically
 
 __all__ = ["cache_dir", "write_atomically", "written_once"]
 

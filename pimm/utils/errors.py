@@ -15,6 +15,10 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be written or read."""
 
 
+class StorageError(RuntimeError):
+    """Object storage failed, after its library's retries. It says nothing about the file that was being read."""
+
+
 class SampleError(RuntimeError):
     """A sample failed to load."""
 
@@ -25,6 +29,15 @@ class NonFiniteError(FloatingPointError):
 
 class NoUpdateError(RuntimeError):
     """A run came to its end, and every step was skipped."""
+
+
+def raise_storage_error(error: BaseException) -> None:
+    """Raise the `StorageError` behind `error`, if there is one. Call this before blaming a file's content."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, StorageError):
+            raise cause
+        cause = cause.__cause__ or cause.__context__
 
 
 def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
