@@ -101,7 +101,13 @@ def _server_command(folder):
         *(f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")),
     ]
     flags = [f"-{name}={own}" for name, own in zip(names, others, strict=True)]
-    flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-volume.max=1000", "-master.volumeSizeLimitMB=256"]
+    flags += [
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3.port.iceberg=0",
+        "-volume.max=1000",
+        "-master.volumeSizeLimitMB=256",
+    ]
     return port, [weed, "server", f"-dir={folder}", "-master.telemetry=false", "-s3", f"-s3.port={port}", *flags]
 
 
@@ -157,3 +163,9 @@ def upload(folder, url):
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     list(remote.concurrently(lambda path: remote.upload(path, f"{url}/{path.relative_to(folder)}"), files))
     return url
+
+
+def download(url, folder):
+    for entry in remote.entries(url, recursive=True):
+        remote.download(entry.url, Path(folder, entry.url.removeprefix(f"{url}/")))
+    return Path(folder)

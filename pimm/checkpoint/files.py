@@ -16,7 +16,8 @@ from typing import Any, BinaryIO
 import torch
 
 from pimm.checkpoint.format import check_version
-from pimm.utils.errors import CheckpointError, ConfigError
+from pimm.utils.errors import CheckpointError, ConfigError, raise_storage_error
+from pimm.utils.fs import AnyPath, open_file
 from pimm.utils.pickles import numpy_globals
 from pimm.utils.torch_compat import safe_globals
 
@@ -48,10 +49,10 @@ def write_file(path: Path, content: Any) -> None:
         os.fsync(file.fileno())
 
 
-def seal_of(path: Path) -> bytes | None:
+def seal_of(path: AnyPath) -> bytes | None:
     """The checksum that the file claims, which also tells two checkpoints apart. None if it has none."""
     try:
-        with open(path, "rb") as file:
+        with open_file(path) as file:
             file.seek(-_SEAL_SIZE, os.SEEK_END)
             tail = file.read()
     except OSError:
@@ -59,10 +60,10 @@ def seal_of(path: Path) -> bytes | None:
     return tail.removeprefix(_SEAL) if tail.startswith(_SEAL) else None
 
 
-def verify_file(path: Path) -> None:
+def verify_file(path: AnyPath) -> None:
     """Raise `CheckpointError` if the file is damaged. One that pimm did not write is judged by its zip CRCs."""
     try:
-        with open(path, "rb") as file:
+        with open_file(path) as file:
             size = file.seek(0, os.SEEK_END)
             if size == 0:
                 raise ValueError("it is empty")
@@ -77,16 +78,19 @@ def verify_file(path: Path) -> None:
                 if any(member.CRC for member in archive.infolist()) and archive.testzip() is not None:
                     raise ValueError("its checksum does not match")
     except Exception as error:
+        raise_storage_error(error)
         reason = "it is cut short, or is no checkpoint" if isinstance(error, zipfile.BadZipFile) else error
         raise CheckpointError(f"{path} is damaged: {reason}.") from None
 
 
-def read_file(path: Path, allow_pickle: bool = False, mmap: bool = False) -> Any:
+def read_file(path: AnyPath, allow_pickle: bool = False, mmap: bool = False) -> Any:
     """The file's content, on the CPU. Nothing in it runs unless `allow_pickle` says so. `mmap` reads no tensor yet."""
+    mmap = mmap and isinstance(path, Path)
     try:
-        with safe_globals(numpy_globals()), open(path, "rb") as file:
+        with safe_globals(numpy_globals()), open_file(path) as file:
             content = torch.load(str(path) if mmap else file, "cpu", weights_only=not allow_pickle, mmap=mmap)
     except Exception as error:
+        raise_storage_error(error)
         needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if needed is None:
             raise CheckpointError(f"{path} cannot be read: {type(error).__name__}: {str(error)[:300]}") from error

@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from pimm.checkpoint.files import checksum, read_file, sync_folder, verify_file, write_file
 from pimm.checkpoint.format import MARKER
-from pimm.utils.errors import CheckpointError
+from pimm.utils.errors import CheckpointError, raise_storage_error
+from pimm.utils.fs import AnyPath, file_size, open_file
 from pimm.utils.torch_compat import load_shards_alone
 
 STATE_FILE = "state.pth"
@@ -36,13 +37,13 @@ _METADATA_GLOBALS = {
 }
 
 
-def _checksum(path: Path) -> int:
-    with open(path, "rb") as file:
-        return checksum(file, path.stat().st_size)
+def _checksum(path: AnyPath) -> int:
+    with open_file(path) as file:
+        return checksum(file, file_size(path))
 
 
 def write_folder(folder: Path, content: dict[str, Any], shards: dict[str, Any], group: Any) -> None:
-    """All ranks call this together. `group` is a gloo group that the training thread does not use."""
+    """All ranks call this together, with one folder or each with its own. The training thread does not use `group`."""
     from torch.distributed import checkpoint as dcp
 
     rank = dist.get_rank()
@@ -58,11 +59,13 @@ def write_folder(folder: Path, content: dict[str, Any], shards: dict[str, Any], 
         sync_folder(folder)
 
 
-def verify_folder(folder: Path, rank: int = 0, world_size: int = 1) -> None:
+def verify_folder(folder: AnyPath, rank: int = 0, world_size: int = 1) -> None:
     """Check this rank's share of the files."""
     verify_file(folder / STATE_FILE)
-    for name, expected in sorted(read_file(folder / STATE_FILE)["files"].items())[rank::world_size]:
-        if not (folder / name).is_file() or _checksum(folder / name) != expected:
+    files = read_file(folder / STATE_FILE)["files"]
+    # In the order of the ranks that wrote them, so that a rank checks the remote file that it is about to load.
+    for name in sorted(files, key=lambda name: (name == ".metadata", len(name), name))[rank::world_size]:
+        if not (folder / name).is_file() or _checksum(folder / name) != files[name]:
             raise CheckpointError(f"{folder} is damaged: {name} is missing, or its checksum does not match.")
 
 
@@ -84,14 +87,22 @@ def _placeholders(value: Any) -> Iterator[dict[str, Any]]:
             yield from _placeholders(child)
 
 
-def read_shards(folder: Path, content: Any, mesh: Any = None) -> dict[str, Any]:
+def read_shards(folder: AnyPath, content: Any, mesh: Any = None) -> dict[str, Any]:
     """The sharded tensors that `content` refers to: this rank's part of each on `mesh`, or else each whole."""
     from torch.distributed import checkpoint as dcp
     from torch.distributed import tensor as dtensor
 
+    class Files(dcp.filesystem.FileSystem):
+        def create_stream(self, path: Any, mode: str) -> Any:
+            return open_file(folder / path)
+
     class Reader(dcp.FileSystemReader):
+        def __init__(self) -> None:
+            super().__init__("")
+            self.fs = Files()
+
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            with open(folder / ".metadata", "rb") as file:
+            with open_file(folder / ".metadata") as file:
                 return _MetadataUnpickler(file).load()
 
     def allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
@@ -105,7 +116,8 @@ def read_shards(folder: Path, content: Any, mesh: Any = None) -> dict[str, Any]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*single process")
-            load_shards_alone(shards, Reader(folder))
+            load_shards_alone(shards, Reader())
     except dcp.CheckpointException as error:
-        raise CheckpointError(f"{folder} cannot be read: {next(iter(error.failures.values()))[0]}") from None
+        raise_storage_error(cause := next(iter(error.failures.values()))[0])
+        raise CheckpointError(f"{folder} cannot be read: {cause}") from None
     return shards

@@ -14,22 +14,22 @@ from pimm.checkpoint.format import decode
 from pimm.checkpoint.sharded import STATE_FILE, read_shards, verify_folder
 from pimm.utils import comm
 from pimm.utils.errors import CheckpointError, ConfigError
-from pimm.utils.fs import free_name, remove
+from pimm.utils.fs import AnyPath, as_path, free_name, remove
 
 logger = logging.getLogger("pimm")
 
 LAST = "model_last"
 BEST = "model_best"
 _STEP = re.compile(r"step_(\d+)(\.pth)?")
-_OURS = re.compile(r"(step_\d+|epoch_\d+|model_last|model_best)(\.pth)?")
+OUR_NAMES = re.compile(r"(step_\d+|epoch_\d+|model_last|model_best)(\.pth)?")
 _SCRATCH = (".saving.tmp", ".link.tmp", ".old.tmp")
 
 
-def state_file(path: Path) -> Path:
+def state_file(path: AnyPath) -> AnyPath:
     return path / STATE_FILE if path.is_dir() else path
 
 
-def verify_together(path: Path) -> None:
+def verify_together(path: AnyPath) -> None:
     """Raise `CheckpointError` on all ranks if the checkpoint is damaged. They share the reading."""
     problem = None
     try:
@@ -43,37 +43,40 @@ def verify_together(path: Path) -> None:
         raise CheckpointError(problem)
 
 
-def complete(path: Path, content: Any, mesh: Any = None) -> Any:
+def complete(path: AnyPath, content: Any, mesh: Any = None) -> Any:
     """`content`, a part of what `state_file(path)` holds, as it was before saving."""
     return decode(content, read_shards(path, content, mesh) if path.is_dir() else None)
 
 
-def is_sealed(path: Path) -> bool:
+def is_sealed(path: AnyPath) -> bool:
     """Whether pimm wrote it."""
     return seal_of(state_file(path)) is not None
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """A checkpoint that a resume could start from. One that cannot be read stands at its name's step, or else last."""
 
     position: tuple[float, int, bool]  # The step, the rounds done, and whether the round is closed.
-    path: Path
+    path: Any
     run_id: str | None = None
     names: Sequence[str] = ()
     is_readable: bool = True
 
 
-def _look_at(path: Path) -> _Found | None:
+def position_of(content: Mapping[str, Any]) -> tuple[float, int, bool]:
+    return content.get("global_step", 0), int(content.get("epoch", 0)), content.get("round_is_closed", True)
+
+
+def look_at(path: AnyPath) -> Found | None:
     """None for weights alone."""
     try:
         content = read_file(state_file(path), mmap=True)
     except (CheckpointError, ConfigError):
         step = _STEP.fullmatch(path.name)
-        return _Found((int(step[1]) if step else math.inf, 0, False), path, is_readable=False)
+        return Found((int(step[1]) if step else math.inf, 0, False), path, is_readable=False)
     if not isinstance(content, dict) or "optimizer" not in content:
         return None
-    position = (content.get("global_step", 0), int(content.get("epoch", 0)), content.get("round_is_closed", True))
-    return _Found(position, path, content.get("run", {}).get("run_id"), content.get("names", ()))
+    return Found(position_of(content), path, content.get("run", {}).get("run_id"), content.get("names", ()))
 
 
 def _link_or_copy(source: Any, target: Any) -> None:
@@ -85,30 +88,19 @@ def _link_or_copy(source: Any, target: Any) -> None:
             os.fsync(file.fileno())
 
 
-class CheckpointStore:
-    """Only rank 0 may call the methods that change the folder."""
+class Checkpoints:
+    """Choosing among the checkpoints in a folder, local or remote."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         self.folder = folder
-        self.superseded = folder / "superseded"
 
-    def steps(self) -> list[tuple[int, Path]]:
-        """The `step_<N>` checkpoints, newest first."""
-        names = os.listdir(self.folder) if self.folder.is_dir() else []
-        return sorted(((int(m[1]), self.folder / m[0]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
+    def _search(self) -> list[Found]:
+        raise NotImplementedError
 
-    def named(self, name: str) -> Path | None:
-        """The file or the sharded folder of that name."""
-        return next((path for path in (self.folder / f"{name}.pth", self.folder / name) if path.exists()), None)
+    def candidates(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> list[AnyPath]:
+        raise NotImplementedError
 
-    def _search(self) -> list[_Found]:
-        """Newest first: what bears one of our names, and whatever else pimm wrote that lies here or beside here."""
-        places = [self.folder, self.folder.parent] if self.folder.name == "model" else [self.folder]
-        others = [path for place in places for path in place.glob("*") if path.name not in _SCRATCH and is_sealed(path)]
-        paths = dict.fromkeys([*(path for _, path in self.steps()), *self.entries(), *sorted(others)])
-        return sorted(filter(None, map(_look_at, paths)), key=lambda found: found.position, reverse=True)
-
-    def distinct(self) -> list[Path]:
+    def distinct(self) -> list[AnyPath]:
         """One checkpoint for each step that has any, oldest first."""
         return list({found.position[0]: found.path for found in reversed(self._search())}.values())
 
@@ -116,21 +108,7 @@ class CheckpointStore:
         """The newest checkpoint that was saved before step number `step` ran."""
         return next((found.path for found in self._search() if found.is_readable and found.position[0] < step), None)
 
-    def candidates(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> list[Path]:
-        """What a resume may start from, newest first, whatever its name.
-
-        Under a name of the user's, a checkpoint does not count if it is of another run than that of the folder's
-        `record`, or is the run's `initial` weights.
-        """
-        initial = initial and Path(initial).expanduser().resolve()
-
-        def counts(found: _Found) -> bool:
-            is_foreign = found.is_readable and record and found.run_id != record.get("run_id")
-            return bool(_OURS.fullmatch(found.path.name)) or not (is_foreign or found.path.resolve() == initial)
-
-        return [found.path for found in self._search() if counts(found)]
-
-    def newest_intact(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> Path | None:
+    def newest_intact(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> AnyPath | None:
         """The first of the `candidates` that is not damaged. None if there are none. All ranks call this together."""
         problems = []
         for path in comm.on_main(self.candidates, record, initial):
@@ -146,6 +124,46 @@ class CheckpointStore:
             remedy = "Name another with weight=... resume=True, or start afresh with overwrite=True."
             raise CheckpointError("\n".join([f"No checkpoint in {self.folder} is intact. {remedy}", *problems]))
         return None
+
+
+class CheckpointStore(Checkpoints):
+    """Only rank 0 may call the methods that change the folder."""
+
+    folder: Path
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.superseded = folder / "superseded"
+
+    def steps(self) -> list[tuple[int, Path]]:
+        """The `step_<N>` checkpoints, newest first."""
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        return sorted(((int(m[1]), self.folder / m[0]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
+
+    def named(self, name: str) -> Path | None:
+        """The file or the sharded folder of that name."""
+        return next((path for path in (self.folder / f"{name}.pth", self.folder / name) if path.exists()), None)
+
+    def _search(self) -> list[Found]:
+        """Newest first: what bears one of our names, and whatever else pimm wrote that lies here or beside here."""
+        places = [self.folder, self.folder.parent] if self.folder.name == "model" else [self.folder]
+        others = [path for place in places for path in place.glob("*") if path.name not in _SCRATCH and is_sealed(path)]
+        paths = dict.fromkeys([*(path for _, path in self.steps()), *self.entries(), *sorted(others)])
+        return sorted(filter(None, map(look_at, paths)), key=lambda found: found.position, reverse=True)
+
+    def candidates(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> list[AnyPath]:
+        """What a resume may start from, newest first, whatever its name.
+
+        Under a name of the user's, a checkpoint does not count if it is of another run than that of the folder's
+        `record`, or is the run's `initial` weights.
+        """
+        initial = initial and as_path(initial).resolve()
+
+        def counts(found: Found) -> bool:
+            is_foreign = found.is_readable and record and found.run_id != record.get("run_id")
+            return bool(OUR_NAMES.fullmatch(found.path.name)) or not (is_foreign or found.path.resolve() == initial)
+
+        return [found.path for found in self._search() if counts(found)]
 
     def scratch(self) -> Path:
         """Where a checkpoint is written before it gets its name."""
@@ -187,33 +205,34 @@ class CheckpointStore:
         path.rename(free_name(self.superseded / path.name))
         logger.info(f"Moved {path.name} to {self.superseded}.")
 
-    def rewind(self, resumed: Path) -> bool:
+    def rewind(self, resumed: AnyPath) -> bool:
         """Move aside what a later resume would prefer to `resumed`, or the run would overwrite. True if there was any.
 
         It also gives `resumed` those of its names that a kill, or the user, has left it without.
         """
         for name in _SCRATCH:
             remove(self.folder / name)
-        here = _look_at(resumed) or _Found((0, 0, False), resumed)
+        here = look_at(resumed) or Found((0, 0, False), resumed)
         moved = False
         for found in self._search():
-            is_ours, is_same_run = _OURS.fullmatch(found.path.name), found.run_id == here.run_id
+            is_ours, is_same_run = OUR_NAMES.fullmatch(found.path.name), found.run_id == here.run_id
             is_in_the_way = found.position > here.position if is_same_run or not found.is_readable else is_ours
-            if is_in_the_way and not found.path.samefile(resumed):
+            if is_in_the_way and not (isinstance(resumed, Path) and found.path.samefile(resumed)):
                 self._supersede(found.path)
                 moved = True
-        if is_sealed(resumed) and resumed.resolve().parent in (self.folder.resolve(), self.folder.resolve().parent):
+        is_here = resumed.resolve().parent in (self.folder.resolve(), self.folder.resolve().parent)
+        if is_here and is_sealed(resumed):
             for name in (f"step_{here.position[0]}", LAST, *here.names):
                 if (own := self.named(name)) is None or not _same(state_file(own), state_file(resumed)):
-                    self._alias(resumed, name)
+                    self._alias(here.path, name)
         return moved
 
     def entries(self) -> list[Path]:
         """Everything here that bears the name of a checkpoint."""
-        return sorted(path for path in self.folder.glob("*") if _OURS.fullmatch(path.name))
+        return sorted(path for path in self.folder.glob("*") if OUR_NAMES.fullmatch(path.name))
 
 
-def _same(first: Path, second: Path) -> bool:
+def _same(first: Any, second: Any) -> bool:
     if not (first.exists() and second.exists()):
         return False
     return first.samefile(second) or (seal_of(first) is not None and seal_of(first) == seal_of(second))

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from pimm.checkpoint.files import read_file, verify_file
+from pimm.checkpoint.remote_store import RemoteStore
 from pimm.checkpoint.sharded import STATE_FILE, verify_folder
 from pimm.checkpoint.store import LAST, CheckpointStore, complete, state_file
 from pimm.parallel.tensors import shard_like
 from pimm.utils.errors import CheckpointError, ConfigError, some, suggest
+from pimm.utils.fs import AnyPath, PathLike, RemotePath, as_path, open_file
 
 logger = logging.getLogger("pimm")
 
@@ -25,11 +27,13 @@ class LoadReport(NamedTuple):
     unexpected: list[str]
 
 
-def find_checkpoint(path: str | os.PathLike[str]) -> Path:
+def find_checkpoint(path: PathLike) -> AnyPath:
     """The checkpoint that `path` means: a file, a sharded folder (with or without `.pth`), or a run's last one."""
-    given = Path(path).expanduser()
+    given = as_path(path)
     if given.is_file() or (given / STATE_FILE).is_file():
         return given
+    if isinstance(given, RemotePath):
+        return _find_remote(given)
     if given.suffix == ".pth" and (given.with_suffix("") / STATE_FILE).is_file():
         return given.with_suffix("")
     if given.is_dir():
@@ -42,7 +46,21 @@ def find_checkpoint(path: str | os.PathLike[str]) -> Path:
     raise ConfigError(f"The weights {str(given)!r} do not exist.{suggest(given.name, nearby)}")
 
 
-def read_weights(path: str | os.PathLike[str], ema: bool = False, allow_pickle: bool = False) -> dict[str, Any]:
+def _find_remote(given: RemotePath) -> AnyPath:
+    """Names such as `model_best.pth` are looked up in the folder's manifest."""
+    if given.is_dir():
+        for store in (RemoteStore(given / "model"), RemoteStore(given)):
+            if found := store.named(LAST) or next(iter(store.candidates()), None):
+                return found
+        raise ConfigError(f"{given} holds no checkpoint.")
+    store = RemoteStore(given.parent)
+    if found := store.named(given.name.removesuffix(".pth")):
+        return found
+    nearby = [*store.names(), *(path.name for path in given.parent.iterdir())]
+    raise ConfigError(f"The weights {str(given)!r} do not exist.{suggest(given.name, nearby)}")
+
+
+def read_weights(path: PathLike, ema: bool = False, allow_pickle: bool = False) -> dict[str, Any]:
     """A state dict of whole tensors on the CPU, without wrapper prefixes. `ema` takes the averaged weights."""
     source = find_checkpoint(path)
     if source.suffix.lower() == ".safetensors":
@@ -67,12 +85,15 @@ def read_weights(path: str | os.PathLike[str], ema: bool = False, allow_pickle: 
     return strip_wrappers(state)
 
 
-def _read_safetensors(path: Path) -> Any:
+def _read_safetensors(path: AnyPath) -> Any:
     from safetensors import SafetensorError
-    from safetensors.torch import load_file
+    from safetensors.torch import load, load_file
 
     try:
-        return load_file(path)
+        if isinstance(path, Path):
+            return load_file(path)
+        with open_file(path) as file:
+            return load(file.read())
     except SafetensorError as error:
         raise CheckpointError(f"{path} is damaged: {error}.") from None
 

@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import pimm
-from pimm.utils.errors import ConfigError, format_error, suggest
+from pimm.utils.errors import ConfigError, StorageError, format_error, suggest
 from pimm.utils.logger import get_root_logger, printable, show
 from pimm.utils.redaction import redact_command
 
@@ -51,6 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         _let_first_rank_speak()
         show(printable("\n".join([f"pimm: {error}", *getattr(error, "__notes__", ())])), True)
         return 2
+    except StorageError as error:
+        show(printable("\n".join([f"pimm: StorageError: {error}", *getattr(error, "__notes__", ())])), True)
+        return 1
     except Exception as error:
         rank = f"Rank {os.environ['RANK']} failed:\n" if "RANK" in os.environ else ""
         show(printable(rank + format_error(error)), True)

@@ -3,12 +3,12 @@
 import argparse
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 from pimm.config.arguments import add_launch_arguments
 from pimm.config.options import parse_options
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import as_path
 from pimm.utils.logger import printable, show
 
 
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _evaluate(source: str, each: bool, config_file: str | None, options: dict[str, Any]) -> None:
-    from pimm.checkpoint.store import CheckpointStore
+    from pimm.checkpoint.remote_store import open_store
     from pimm.checkpoint.weights import find_checkpoint
     from pimm.config import load_config
     from pimm.engines.run_dir import run_config
@@ -39,11 +39,11 @@ def _evaluate(source: str, each: bool, config_file: str | None, options: dict[st
     from pimm.utils import comm
 
     last = find_checkpoint(source)
-    if each and not (last.parent.name == "model" and last != Path(source).expanduser()):
+    if each and not (last.parent.name == "model" and as_path(source).is_dir() and last != as_path(source)):
         raise ConfigError(f"--all needs a run's folder, which {source} is not.")
     if (config := config_file or run_config(last)) is None:
         raise ConfigError(f"{last} is in no run's folder. Give the config to score it with, as --config-file.")
-    checkpoints = CheckpointStore(last.parent).distinct() if each else [last]
+    checkpoints = open_store(last.parent).distinct() if each else [last]
     results = []
     for path, figures in score_checkpoints(load_config(config, options), checkpoints):
         results.append({tag: value if math.isfinite(value) else None for tag, value in figures.items()})

@@ -8,7 +8,7 @@ from typing import Any
 
 import pimm
 from pimm.utils.errors import CheckpointError, ConfigError
-from pimm.utils.fs import replacing
+from pimm.utils.fs import AnyPath, local_output, replacing
 from pimm.utils.logger import printable, show
 
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output = Path(args.output).expanduser()
+    output = local_output(args.output)
     is_file = output.suffix.lower() == ".safetensors"
     if is_file and (output.is_dir() or args.adapter):
         raise ConfigError(f"The output {args.output!r} must name a file that ends in .safetensors, without --adapter.")
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write_folder(folder: Path, checkpoint: Path, state: Mapping[str, Any], adapter: bool) -> None:
+def _write_folder(folder: Path, checkpoint: AnyPath, state: Mapping[str, Any], adapter: bool) -> None:
     """The model is built from its run's config, and writes itself. `folder` appears whole or not at all."""
     from pimm.checkpoint.weights import load_weights
     from pimm.config import load_config

@@ -1,10 +1,9 @@
 """`pimm report`: write one HTML page that shows and compares runs."""
 
 import argparse
-from pathlib import Path
 
 from pimm.utils.errors import ConfigError
-from pimm.utils.fs import write_atomically
+from pimm.utils.fs import local_output, write_atomically
 from pimm.utils.logger import printable, show
 
 
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pimm.writers.report import read_runs, render_page
 
-    output = Path(args.output).expanduser()
+    output = local_output(args.output)
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise ConfigError(f"--output {args.output!r} must name a file that ends in .html.")
     runs = read_runs(args.runs)

@@ -1,5 +1,6 @@
 """Finds shipped configs, and the modules that lie beside a user's config."""
 
+import hashlib
 import importlib
 import logging
 import os
@@ -10,7 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pimm.utils.cache import cache_dir
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.fs import as_path, is_url, write_atomically
 
 logger = logging.getLogger("pimm")
 
@@ -33,6 +36,8 @@ def shipped_names() -> list[str]:
 def find_config(name: str | os.PathLike[str], folder: Path) -> Path:
     """The file that `name` means: a path from `folder`, or else a shipped config. `pimm::` insists on the latter."""
     text = os.fspath(name)
+    if is_url(text):
+        return _download_config(text)
     local = folder / os.path.expanduser(text)
     if not text.startswith(SHIPPED_PREFIX) and os.path.isfile(local):
         return Path(os.path.abspath(local))
@@ -44,6 +49,17 @@ def find_config(name: str | os.PathLike[str], folder: Path) -> Path:
     nearby = [os.path.join(os.path.dirname(text), path.name) for path in local.parent.glob("*.py")]
     shipped = [SHIPPED_PREFIX + option for option in shipped_names()]
     raise ConfigError(f"The config {text!r} does not exist.{suggest(text, nearby) or suggest(short, shipped)}")
+
+
+def _download_config(url: str) -> Path:
+    """Only the file itself, which is all that a run's config needs."""
+    try:
+        source = as_path(url).read_bytes()
+    except FileNotFoundError:
+        raise ConfigError(f"The config {url!r} does not exist.") from None
+    path = cache_dir("configs", hashlib.blake2b(source, digest_size=8).hexdigest(), as_path(url).name)
+    write_atomically(path, source)
+    return path
 
 
 def add_import_dir(folder: str | os.PathLike[str], first: bool = True) -> None:

@@ -1,7 +1,6 @@
 """From a file and its overrides to a checked config with its defaults filled in."""
 
 import logging
-import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from pimm.config.options import parse_options
 from pimm.config.override import apply_override, check_rate_override, idle_overrides
 from pimm.config.runtime import KEYS, defaults
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import PathLike, is_url
 from pimm.utils.redaction import add_secret
 
 logger = logging.getLogger("pimm")
@@ -23,7 +23,7 @@ logger = logging.getLogger("pimm")
 Options = Mapping[str, Any] | Iterable[str] | None
 
 
-def load_config(path: str | os.PathLike[str], options: Options = None) -> Config:
+def load_config(path: PathLike, options: Options = None) -> Config:
     """Run the config at `path`, or the shipped one of that name. `options` is a dict or a list of `KEY=VALUE`."""
     cfg, problems = read_config(path, options)
     if problems:
@@ -32,11 +32,11 @@ def load_config(path: str | os.PathLike[str], options: Options = None) -> Config
     return cfg
 
 
-def read_config(path: str | os.PathLike[str], options: Options = None) -> tuple[Config, list[str]]:
+def read_config(path: PathLike, options: Options = None) -> tuple[Config, list[str]]:
     """The config, unchecked, and a sentence for each override that could not be applied."""
     given = match_synonyms(dict(options) if isinstance(options, Mapping) else parse_options(options or ()))
     add_secret(given.get("wandb_key"))
-    file = find_config(path, Path.cwd())
+    file = find_config(str(path), Path.cwd())
     files = ConfigFiles({key.removeprefix("+"): value for key, value in given.items() if "." not in key})
     with recorded_import_dirs() as folders:
         values = files.run(file)
@@ -44,7 +44,7 @@ def read_config(path: str | os.PathLike[str], options: Options = None) -> tuple[
         values = _with_defaults(values)
         problems = _override(values, given, files)
         modules = run_custom_imports(values["custom_imports"])
-    cfg = Config(values, file)
+    cfg = Config(values, str(path) if is_url(path) else file)
     cfg._cli_options.update(key.removeprefix("+") for key in given)
     cfg._import_dirs.extend(folders)
     read = files.read | _words_in(modules)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from pimm.checkpoint.saver import BackgroundSaver
 from pimm.checkpoint.store import BEST
 from pimm.config.config import plain
 from pimm.datasets.loading.batches import Step
@@ -25,8 +24,8 @@ from pimm.engines.counters import DataCounters
 from pimm.engines.hooks.builder import build_hooks
 from pimm.engines.optimization import Optimization
 from pimm.engines.overruled import report_skipped, warn_of_overruled
+from pimm.engines.remote_run import run_dir_of
 from pimm.engines.resume import find_resume, load_initial_weights
-from pimm.engines.run_dir import RunDir
 from pimm.engines.run_log import RunLog
 from pimm.engines.services import TrainerServices
 from pimm.engines.setup import default_setup
@@ -74,10 +73,10 @@ class TrainerParts(TrainerServices):
             undo.callback(self.watchdog.close)
             undo.callback(self.calls.close, 0)
             self._modify_config()
-            self.run_dir = RunDir(self.cfg)
+            self.run_dir = run_dir_of(self.cfg)
             undo.callback(weakref.finalize(self, self.run_dir.release))
             self.run_dir.claim()
-            self.resume = find_resume(self.cfg, self.run_dir.earlier)
+            self.resume = find_resume(self.cfg, self.run_dir.earlier, self.cfg.save_path and self.run_dir.location)
             facts.inherit(self.cfg, self.run_dir.earlier | (self.resume.facts if self.resume else {}))
             self._build()
             self._load()
@@ -176,7 +175,7 @@ class TrainerParts(TrainerServices):
             self.start_epoch, self.start_iter = self.epoch, self.state.steps_in_round
             if cfg.test_only and cfg.resume is True and self.run_dir.earlier.get("step", 0) > self.global_step:
                 raise ConfigError(
-                    f"test_only=True would rewind the run in {cfg.save_path} to step {self.global_step}. "
+                    f"test_only=True would rewind the run in {self.run_dir.location} to step {self.global_step}. "
                     "Use pimm test, or name another save_path."
                 )
         elif cfg.weight is not None:
@@ -227,14 +226,15 @@ class TrainerParts(TrainerServices):
 
     def _open(self) -> None:
         cfg, resume, step = self.cfg, self.resume, self.global_step
-        cfg.save_path = comm.on_main(self.run_dir.open, self._written_config, self.facts, resume and resume.path, step)
-        self.run_dir.path = Path(cfg.save_path)
-        self.checkpointer.saver = BackgroundSaver(self.run_dir.store, self.watchdog, self.parallel.is_sharded)
+        folder = comm.on_main(self.run_dir.open, self._written_config, self.facts, resume and resume.path, step)
+        self.run_dir.path = self.run_dir.path or Path(folder)
+        cfg.save_path = str(self.run_dir.path)
+        self.checkpointer.saver = self.run_dir.build_saver(self.watchdog, self.parallel.is_sharded)
         self.sync.note_save()
         self.run_log.open(None if resume is None else resume.content.get("log_marks", {}))
         self.logs.is_repeating = resume is not None and resume.is_ours
         ranks = f" on {comm.get_world_size()} ranks" if self.parallel.is_distributed else ""
-        logger.info(f"Run folder: {cfg.save_path}  (seed {cfg.seed}, {self.device.type}{ranks})")
+        logger.info(f"Run folder: {self.run_dir.location}  (seed {cfg.seed}, {self.device.type}{ranks})")
         logger.info(f"Data: {self.feed.describe()}")
         if resume is not None:
             logger.info(f"Resuming from {resume.path}, after step {step}.")

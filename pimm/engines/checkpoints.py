@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from pimm.checkpoint.format import FORMAT_VERSION, decode, digest, encode
-from pimm.checkpoint.saver import BackgroundSaver
+from pimm.checkpoint.saver import Saver
 from pimm.checkpoint.weights import load_weights
 from pimm.datasets.protocol import Stateful
 from pimm.parallel import DataRanks
@@ -43,7 +43,7 @@ class Weights:
 class Checkpointer:
     """`shared_hooks` names the hooks whose state is the same on all ranks. `saver` is set once there is a folder."""
 
-    def __init__(self, parts: Mapping[str, Stateful], ranks: DataRanks, saver: BackgroundSaver | None = None) -> None:
+    def __init__(self, parts: Mapping[str, Stateful], ranks: DataRanks, saver: Saver | None = None) -> None:
         self.parts, self.ranks, self.saver = parts, ranks, saver
         self.shared_hooks: Sequence[str] = ()
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +9,12 @@ from torch import nn
 
 from pimm.checkpoint.files import read_file
 from pimm.checkpoint.format import decode
-from pimm.checkpoint.store import CheckpointStore, complete, state_file, verify_together
+from pimm.checkpoint.remote_store import open_store
+from pimm.checkpoint.store import complete, state_file, verify_together
 from pimm.checkpoint.versions import SIGNATURE_NAMES, upgrade
 from pimm.checkpoint.weights import describe, find_checkpoint, load_weights, read_weights, rewrite_keys, strip_wrappers
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath, as_path
 
 logger = logging.getLogger("pimm")
 
@@ -34,10 +35,11 @@ def load_initial_weights(cfg: Any, module: nn.Module, rules: Sequence[tuple[str,
     logger.log(level, f"Weights from {cfg.weight}. {describe(report)}")
 
 
-def find_resume(cfg: Any, record: dict[str, Any]) -> "Resume | None":
+def find_resume(cfg: Any, record: dict[str, Any], location: str | None = None) -> "Resume | None":
     """The checkpoint that `cfg.resume` asks for. `record` is that of the run in `save_path`. All ranks call this.
 
-    A `weight` that the run started from is its initial weights, and no checkpoint of it.
+    A `weight` that the run started from is its initial weights, and no checkpoint of it. `location` is the run's URL,
+    where `save_path` is only its local folder.
     """
     if not cfg.resume:
         return None
@@ -45,12 +47,12 @@ def find_resume(cfg: Any, record: dict[str, Any]) -> "Resume | None":
         path = find_checkpoint(cfg.weight)
         verify_together(path)
         return Resume(path, cfg.allow_pickle)
-    store = cfg.save_path and CheckpointStore(Path(cfg.save_path).expanduser() / "model")
+    store = cfg.save_path and open_store(as_path(location or cfg.save_path) / "model")
     if own := store and store.newest_intact(record, cfg.weight):
         return Resume(own, cfg.allow_pickle)
     if cfg.resume is True:
         raise ConfigError(
-            f"resume=True, and {cfg.save_path} holds no checkpoint. resume=auto starts afresh in that case."
+            f"resume=True, and {location or cfg.save_path} holds no checkpoint. resume=auto starts afresh in that case."
         )
     return None
 
@@ -58,7 +60,7 @@ def find_resume(cfg: Any, record: dict[str, Any]) -> "Resume | None":
 class Resume:
     """One checkpoint, pimm's or Pointcept's, on its way back. `facts` are those of the run that wrote it."""
 
-    def __init__(self, path: Path, allow_pickle: bool) -> None:
+    def __init__(self, path: AnyPath, allow_pickle: bool) -> None:
         self.path = path
         content = read_file(state_file(path), allow_pickle)
         if not isinstance(content, dict) or not {"state_dict", "optimizer", "epoch"} <= content.keys():

@@ -16,13 +16,16 @@ from typing import Any
 import torch
 
 import pimm
+from pimm.checkpoint.remote_store import RemoteStore
+from pimm.checkpoint.saver import BackgroundSaver, Saver
 from pimm.checkpoint.store import CheckpointStore, is_sealed
 from pimm.config.dump import dump_config
 from pimm.engines import run_lock
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
-from pimm.utils.fs import free_name, remove, write_atomically
+from pimm.utils.fs import AnyPath, as_path, free_name, remove, write_atomically
 from pimm.utils.redaction import redact_command
+from pimm.utils.watchdog import OperationWatchdog
 from pimm.writers import console, jsonl, tensorboard
 
 logger = logging.getLogger("pimm")
@@ -30,12 +33,12 @@ logger = logging.getLogger("pimm")
 RECORD = "run.json"
 RECORD_VERSION = 2
 PREVIOUS = "previous"
-_LOGS = (jsonl.FILE, console.FILE, tensorboard.OWN_PATTERN)
+LOGS = (jsonl.FILE, console.FILE, tensorboard.OWN_PATTERN)
 _RESULTS = (tensorboard.PATTERN, "samples", "result", "wandb", "model/superseded")
 _SHARING_SECONDS = 10  # How long a network file system may take to show a new file on another machine.
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: AnyPath) -> dict[str, Any]:
     """The folder's `run.json`, or nothing."""
     try:
         record = json.loads((folder / RECORD).read_bytes())
@@ -54,7 +57,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def run_config(checkpoint: Path) -> Path | None:
+def run_config(checkpoint: AnyPath) -> AnyPath | None:
     """The config of the run in whose folder `checkpoint` lies."""
     config = checkpoint.absolute().parent.parent / "config.py"
     return config if checkpoint.absolute().parent.name == "model" and config.is_file() else None
@@ -88,8 +91,21 @@ class RunDir:
         self._held_run = False
 
     @property
-    def store(self) -> CheckpointStore:
+    def location(self) -> str:
+        """The folder as the user knows it."""
+        return str(self.path or "exp")
+
+    @property
+    def local_store(self) -> CheckpointStore:
         return CheckpointStore(Path(self.path or "") / "model")
+
+    @property
+    def store(self) -> CheckpointStore | RemoteStore:
+        return self.local_store
+
+    def build_saver(self, watchdog: OperationWatchdog, sharded: bool) -> Saver:
+        """All ranks call this together."""
+        return BackgroundSaver(self.local_store, watchdog, sharded)
 
     def claim(self) -> None:
         """Make sure that this job may use the folder. All ranks call this together, and only rank 0 the rest."""
@@ -103,11 +119,11 @@ class RunDir:
         if path is None or not path.exists():
             return {}
         if not path.is_dir():
-            raise ConfigError(f"save_path={str(path)!r} is a file. Name a folder.")
+            raise ConfigError(f"save_path={self.location!r} is a file. Name a folder.")
         if not self._holds_run(path):
             if (path / "config.py").exists():
                 raise ConfigError(
-                    f"save_path={str(path)!r} has a config.py that a run would replace. Name another folder."
+                    f"save_path={self.location!r} has a config.py that a run would replace. Name another folder."
                 )
             return {}
         self._held_run = True
@@ -116,17 +132,18 @@ class RunDir:
                 self._lock = run_lock.RunLock(path)
         if not (cfg.resume or cfg.overwrite):
             raise ConfigError(
-                f"save_path={str(path)!r} already holds a run. "
+                f"save_path={self.location!r} already holds a run. "
                 "Continue it with resume=auto, replace it with overwrite=True, or name another folder."
             )
-        if cfg.overwrite and cfg.weight and Path(cfg.weight).resolve().is_relative_to(path.resolve() / "model"):
+        weight, models = cfg.weight and as_path(cfg.weight).resolve(), as_path(self.location).resolve() / "model"
+        if cfg.overwrite and f"{weight}/".startswith(f"{models}/"):
             raise ConfigError(f"overwrite=True would delete weight={str(cfg.weight)!r}. Name another save_path.")
         return read_record(path) if cfg.resume else {}
 
     def _holds_run(self, path: Path) -> bool:
         return any((path / name).exists() for name in (RECORD, jsonl.FILE, console.FILE)) or bool(self.store.entries())
 
-    def open(self, cfg_to_write: Any, facts: dict[str, Any], resumed: Path | None, step: int) -> str:
+    def open(self, cfg_to_write: Any, facts: dict[str, Any], resumed: AnyPath | None, step: int) -> str:
         """Make and lock the folder, clear the way for the steps after `step`, and describe the run. Returns it."""
         try:
             path = self.path = self.path or self._new_path()
@@ -140,9 +157,9 @@ class RunDir:
             self._describe(facts | {"status": "running", "step": step, "config_digest": _digest(config)})
             write_atomically(path / "config.py", config)
             if resumed is not None and self.store.rewind(resumed) and (path / jsonl.FILE).exists():
-                shutil.copyfile(path / jsonl.FILE, free_name(self.store.superseded / jsonl.FILE))
+                shutil.copyfile(path / jsonl.FILE, free_name(self.local_store.superseded / jsonl.FILE))
         except OSError as error:
-            raise ConfigError(f"save_path={str(self.path or 'exp')!r} cannot be written to: {error}") from None
+            raise ConfigError(f"save_path={self.location!r} cannot be written to: {error}") from None
         return str(path)
 
     def _keep_edited_config(self, path: Path, new: bytes) -> None:
@@ -150,26 +167,29 @@ class RunDir:
         if old != new and _digest(old) != read_record(path).get("config_digest"):
             kept = free_name(path / PREVIOUS / "config.py")
             kept.write_bytes(old)
-            logger.info(f"config.py is written anew. The one that was there is kept as {kept}.")
+            logger.info(f"config.py is written anew. The one that was there is kept as {self._shown(kept)}.")
 
     def _clear(self, path: Path) -> None:
         """Only `overwrite` removes anything, and only the logs and the checkpoints that pimm itself wrote."""
         if not self._held_run or (not self.cfg.overwrite and self.store.candidates(self.earlier, self.cfg.weight)):
-            raise ConfigError(f"Another job started a run in save_path={str(path)!r} while this one was setting up.")
-        logs = [entry for pattern in _LOGS for entry in path.glob(pattern)]
+            raise ConfigError(f"Another job started a run in save_path={self.location!r} while this one set up.")
+        logs = [entry for pattern in LOGS for entry in path.glob(pattern)]
         if not self.cfg.overwrite:
-            logger.warning(f"{path} holds a run without a checkpoint, so it starts again from step 0.")
+            logger.warning(f"{self.location} holds a run without a checkpoint, so it starts again from step 0.")
         elif (path / RECORD).exists():
-            for entry in [*logs, *filter(is_sealed, self.store.entries())]:
+            for entry in [*logs, *filter(is_sealed, self.local_store.entries())]:
                 remove(entry)
-        initial = self.cfg.weight and Path(self.cfg.weight).expanduser().resolve()
+        initial = self.cfg.weight and as_path(self.cfg.weight).resolve()
         results = [entry for pattern in _RESULTS for entry in path.glob(pattern)]
-        left = [own for own in dict.fromkeys([*logs, *results, *self.store.entries()]) if own.exists()]
+        left = [own for own in dict.fromkeys([*logs, *results, *self.local_store.entries()]) if own.exists()]
         if left := [entry for entry in left if entry.resolve() != initial]:
             aside = free_name(path / PREVIOUS / time.strftime("%Y%m%d-%H%M%S"))
             for entry in left:
                 entry.rename(free_name(aside / entry.relative_to(path)))
-            logger.info(f"What the earlier run left is now in {aside}.")
+            logger.info(f"What the earlier run left is now in {self._shown(aside)}.")
+
+    def _shown(self, path: Path) -> AnyPath:
+        return as_path(self.location) / path.relative_to(self.path or "")
 
     def _new_path(self) -> Path:
         stamped = Path("exp", Path(self.cfg.filename or "run").stem, time.strftime("%Y%m%d-%H%M%S"))
@@ -177,6 +197,13 @@ class RunDir:
             with suppress(FileExistsError):  # Another job was quicker.
                 (path := free_name(stamped)).mkdir()
                 return path
+
+    def last_lines(self) -> list[str]:
+        """What to add to the job's summary."""
+        return []
+
+    def finish(self, has_failed: bool) -> None:
+        """Called once the logs are closed. All ranks call this together, unless the job has failed."""
 
     def release(self) -> None:
         lock, self._lock = self._lock, None

@@ -66,14 +66,15 @@ class RunLog:
                     logger.info(line)
         finally:
             close_logs(self.logs, error if status == "failed" else None)
+        self.run_dir.finish(status == "failed")
         if status != "failed":
             comm.synchronize()  # The launcher ends all ranks as soon as one exits with a signal's status.
 
     def _last_lines(self, status: str, counted: list[str]) -> list[str]:
-        state, folder = self.state, self.cfg.save_path
+        state, folder = self.state, self.run_dir.location
         if status == "failed":
             return [f"Failed after step {state.global_step}. The log is in {folder}."]
-        lines = [*summary.time_lines(self.run_dir.record["time"]), *counted]
+        lines = [*summary.time_lines(self.run_dir.record["time"]), *counted, *self.run_dir.last_lines()]
         if status == "stopped":
             return [*lines, f"To resume: {summary.resume_command(folder, self.cfg.overwrite)}"]
         result = f"Finished after {state.global_step} steps" + (f" ({state.stop_reason})" if state.stop_reason else "")
@@ -84,5 +85,5 @@ class RunLog:
             *lines,
             f"{result}.",
             f"Run folder: {folder}",
-            f"To see the curves: {summary.tensorboard_command(folder)}",
+            f"To see the curves: {summary.curves_command(folder)}",
         ]

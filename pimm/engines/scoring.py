@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from pimm.checkpoint.weights import EMA_KEY, load_weights, read_weights
 from pimm.engines.train import build_trainer
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath
 
 logger = logging.getLogger("pimm")
 
 
-def score_checkpoints(cfg: Any, checkpoints: Sequence[Path]) -> Iterator[tuple[Path, dict[str, float]]]:
+def score_checkpoints(cfg: Any, checkpoints: Sequence[AnyPath]) -> Iterator[tuple[AnyPath, dict[str, float]]]:
     """Each checkpoint with its figures by tag. All ranks call this together."""
     cfg.update(save_path=None, resume=False, overwrite=False, weight=None, weight_ema=False, evaluate=True)
     trainer = build_trainer(cfg)
@@ -44,7 +44,7 @@ def score_checkpoints(cfg: Any, checkpoints: Sequence[Path]) -> Iterator[tuple[P
         trainer.close()
 
 
-def _load(trainer: Any, path: Path) -> None:
+def _load(trainer: Any, path: AnyPath) -> None:
     state = read_weights(path, allow_pickle=trainer.cfg.allow_pickle)
     load_weights(trainer.module, state, strict=True)
     if trainer.ema is not None:

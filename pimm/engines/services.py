@@ -22,6 +22,7 @@ from pimm.engines.counters import DataCounters
 from pimm.engines.device import to_device
 from pimm.engines.hooks.default import HookBase
 from pimm.engines.optimization import Optimization
+from pimm.engines.run_dir import RunDir
 from pimm.engines.state import StepResult, TrainState
 from pimm.engines.step import Stepper
 from pimm.engines.sync import SyncSchedule
@@ -66,6 +67,7 @@ class TrainerServices:
     stepper: Stepper
     sync: SyncSchedule
     checkpointer: Checkpointer
+    run_dir: RunDir
     best: BestMetric
     counters: DataCounters
     logs: LogBuffer

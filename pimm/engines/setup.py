@@ -1,7 +1,6 @@
 """Makes a process ready for a config: ranks joined, seed drawn, sizes per rank worked out."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from pimm.parallel import Parallel
 from pimm.parallel.parallel import join_ranks, pick_device
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import as_path
 from pimm.utils.logger import get_root_logger
 from pimm.utils.seeding import derive_seed, seed_all, track_device
 
@@ -30,7 +30,7 @@ def default_setup(cfg: Any) -> Config:
     _divide_over_ranks(cfg, Parallel(cfg).data_size)
     if cfg.seed is None:
         # A checkpoint has the last word on the seed. The record serves the hooks that read it before one is found.
-        record = comm.on_main(read_record, Path(cfg.save_path)) if cfg.resume and cfg.save_path else {}
+        record = comm.on_main(read_record, as_path(cfg.save_path)) if cfg.resume and cfg.save_path else {}
         cfg.seed = record["seed"] if "seed" in record else comm.shared_random_seed()
         cfg._drawn.add("seed")
     _configure_torch(cfg)

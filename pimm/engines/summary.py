@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pimm.engines.calls import HookCalls
+from pimm.utils.fs import as_path, is_url
 from pimm.utils.process import as_typed, own_command
 
 _PARTS = {"loading": "data", "stepping": "step", "saving": "saving", "logging": "logging"}
@@ -49,6 +50,12 @@ def time_lines(spent: dict[str, Any]) -> list[str]:
     ]
 
 
+def curves_command(folder: str) -> str:
+    if is_url(folder):  # TensorBoard has its own ways to reach storage, and its own settings.
+        return shlex.join([as_typed(sys.executable), "-m", "pimm", "report", folder])
+    return tensorboard_command(folder)
+
+
 def tensorboard_command(folder: str) -> str:
     beside = Path(sys.executable).with_name("tensorboard")
     return shlex.join([as_typed(str(beside)) if beside.exists() else "tensorboard", "--logdir", folder])
@@ -58,7 +65,7 @@ def resume_command(folder: str, overwrites: bool) -> str:
     """This job's command, changed to continue the run. A key given in it is left out."""
     words = shlex.split(os.environ["PIMM_COMMAND"]) if "PIMM_COMMAND" in os.environ else own_command()
     if not any(word.startswith("--config-file") for word in words):
-        words = [as_typed(sys.executable), "-m", "pimm", "train", "--config-file", str(Path(folder, "config.py"))]
+        words = [as_typed(sys.executable), "-m", "pimm", "train", "--config-file", str(as_path(folder) / "config.py")]
     elif "TORCHELASTIC_RUN_ID" in os.environ and "PIMM_COMMAND" not in os.environ:
         words += ["--num-gpus", os.environ.get("LOCAL_WORLD_SIZE", "1")]
     if "PIMM_SLURM_RANKS" in os.environ:

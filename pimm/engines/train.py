@@ -46,7 +46,7 @@ class TrainerBase(TrainerParts):
     def train(self) -> None:
         """Train to the end. After saving on a signal it raises `SystemExit`, with 128 plus the signal's number."""
         if self._was_finished():
-            self.logger.info(f"The run in {self.cfg.save_path} is finished. To train on, raise epoch or max_iter.")
+            self.logger.info(f"The run in {self.run_dir.location} is finished. To train on, raise epoch or max_iter.")
             return self.close()
         with self._running():
             self.before_train()

@@ -17,10 +17,12 @@ from typing import BinaryIO, NamedTuple
 from pimm.utils import remote
 from pimm.utils.atomic import free_name, remove, replacing, write_atomically
 from pimm.utils.blocks import RemoteFile, RemoteStream
+from pimm.utils.errors import ConfigError
 from pimm.utils.remote import is_url
 
 __all__ = [
     "AnyPath",
+    "PathLike",
     "RemotePath",
     "Span",
     "absolute",
@@ -30,6 +32,7 @@ __all__ = [
     "free_name",
     "is_url",
     "list_files",
+    "local_output",
     "open_file",
     "remote_file",
     "remove",
@@ -123,6 +126,13 @@ def as_path(path: PathLike) -> AnyPath:
     if isinstance(path, RemotePath) or is_url(path):
         return RemotePath(str(path).rstrip("/"))
     return Path(path).expanduser()
+
+
+def local_output(path: PathLike) -> Path:
+    """A path that a command is to write to. As a `Path`, a URL would become a local folder named `s3:`."""
+    if isinstance(own := as_path(path), RemotePath):
+        raise ConfigError(f"The output {own.url!r} must be a local path. Copy it to the storage afterwards.")
+    return own
 
 
 def absolute(path: PathLike) -> str:

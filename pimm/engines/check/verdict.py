@@ -21,9 +21,11 @@ from pimm.engines.check.runs import ShortRun
 from pimm.engines.defaults import default_setup, pick_device
 from pimm.engines.hooks.builder import HOOKS, constructor_cfg
 from pimm.engines.preflight import component_problems
-from pimm.engines.run_dir import RunDir, nearest_existing
+from pimm.engines.remote_run import run_dir_of
+from pimm.engines.run_dir import nearest_existing
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import as_path
 
 logger = logging.getLogger("pimm")
 
@@ -46,15 +48,15 @@ def checked_config(path: str, options: Mapping[str, Any]) -> Config:
 
 
 def _check_folder(cfg: Config) -> None:
-    folder = RunDir(cfg)
+    folder = run_dir_of(cfg)
     try:
         folder.claim()
     except ConfigError as error:  # Checking the config of a run that exists is a fair thing to do.
         logger.warning(f"Training would be refused: {error}")
     finally:
         folder.release()
-    path = Path(cfg.save_path or "exp").expanduser().absolute()
-    if not comm.on_main(lambda: os.access(nearest_existing(path), os.W_OK)):
+    path = as_path(cfg.save_path or "exp").absolute()
+    if isinstance(path, Path) and not comm.on_main(lambda: os.access(nearest_existing(path), os.W_OK)):
         raise ConfigError(f"save_path={str(path)!r} cannot be written to.")
 
 

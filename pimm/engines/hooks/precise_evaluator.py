@@ -3,18 +3,18 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from pimm.checkpoint.store import BEST, CheckpointStore
+from pimm.checkpoint.store import BEST
 from pimm.checkpoint.weights import load_weights, read_weights
 from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
 from pimm.engines.test import build_tester
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath
 
 
 @HOOKS.register_module(["PreciseEvaluator", "FinalEvaluator"])
@@ -49,11 +49,11 @@ class PreciseEvaluator(HookBase):
         cfg = self.trainer.cfg
         return bool(cfg.test_only and cfg.weight is not None and not self.trainer.global_step)
 
-    def _best(self) -> Path | None:
+    def _best(self) -> AnyPath | None:
         cfg = self.trainer.cfg
         if self.test_last or (cfg.test_only and cfg.weight is not None):
             return None
-        best = CheckpointStore(Path(cfg.save_path) / "model").named(BEST)
+        best = self.trainer.run_dir.store.named(BEST)
         if best is None:
             self.trainer.logger.warning("No best checkpoint was saved, so the last weights are tested.")
         return best
@@ -64,7 +64,7 @@ class PreciseEvaluator(HookBase):
         chooser = next((hook for hook in self.trainer.hooks if hook.select_best is True), None)
         return self.trainer.wants_ema(getattr(chooser, "is_ema", False) if self.is_ema is None else self.is_ema)
 
-    def _test(self, tester: Any, checkpoint: Path | None) -> None:
+    def _test(self, tester: Any, checkpoint: AnyPath | None) -> None:
         trainer, use_ema = self.trainer, self._uses_ema()
         trainer.logger.info(f"Testing {'the average of ' if use_ema else ''}{checkpoint or 'the weights as they are'}")
         with (
@@ -76,7 +76,7 @@ class PreciseEvaluator(HookBase):
         trainer.log({f"test/{name}": value for name, value in (figures or {}).items()})
 
     @contextmanager
-    def _whole_model(self, checkpoint: Path | None, use_ema: bool) -> Iterator[nn.Module]:
+    def _whole_model(self, checkpoint: AnyPath | None, use_ema: bool) -> Iterator[nn.Module]:
         """A model with the weights to test, which each rank can call on its own."""
         trainer, module = self.trainer, self.trainer.module
         if checkpoint is None and not trainer.parallel.is_sharded:

@@ -17,7 +17,7 @@ from pimm.datasets.loading.evaluation import EvalLoader, batches_of
 from pimm.engines.data import dataset_of, eval_loader_of
 from pimm.engines.device import to_device
 from pimm.engines.setup import default_setup
-from pimm.engines.tested_run import load_tested_model
+from pimm.engines.tested_run import load_tested_model, uploading_results
 from pimm.parallel.parallel import pick_device
 from pimm.utils import comm
 from pimm.utils.class_report import ClassReport
@@ -98,7 +98,8 @@ class TesterBase:
 
     def test(self) -> dict[str, float]:
         """`mIoU`, `mAcc` and `allAcc`, or nothing for data without labels. All ranks call this together."""
-        comm.on_main(self._write, self.run_pass(self.test_loader))
+        with uploading_results(self.cfg):
+            comm.on_main(self._write, self.run_pass(self.test_loader))
         return self.report.figures()
 
     def run_pass(self, loader: Any) -> list[Any]:

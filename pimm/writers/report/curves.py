@@ -10,10 +10,11 @@ import math
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from pimm.utils.fs import AnyPath, file_size, open_file
 
 _CHUNK_BYTES = 2**20
 _BYTES_A_TAG = 2**13  # Each tag has a fixed cost for each chunk, so many tags get larger chunks.
@@ -96,11 +97,11 @@ class Metrics:
     is_torn: bool = False
 
 
-def read_metrics(path: Path) -> Metrics:
+def read_metrics(path: AnyPath) -> Metrics:
     """The file as it stands at the call. A run may go on writing to it."""
     metrics, done = Metrics(), 0
-    with open(path, "rb") as file:
-        left = path.stat().st_size
+    with open_file(path) as file:
+        left = file_size(path)
         while left > 0 and (lines := file.readlines(max(_CHUNK_BYTES, _BYTES_A_TAG * len(metrics.curves)))):
             left -= sum(map(len, lines))
             lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)

@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
+from pimm.utils.fs import AnyPath, file_size
 from pimm.utils.process import inspect_command
 from pimm.utils.timer import clock_text
 from pimm.writers.report.chart import draw_chart
@@ -198,9 +198,9 @@ def _samples(runs: Sequence[Run]) -> list[Markup]:
     return strips
 
 
-def _png(file: Path, room: float) -> bytes | None:
+def _png(file: AnyPath, room: float) -> bytes | None:
     try:
-        data = file.read_bytes() if file.is_file() and file.stat().st_size <= room else b""
+        data = file.read_bytes() if file.is_file() and file_size(file) <= room else b""
     except OSError:
         return None
     return data if data.startswith(b"\x89PNG") else None

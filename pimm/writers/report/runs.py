@@ -8,10 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from pimm.utils import lease
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.fs import AnyPath, RemotePath, absolute, as_path, list_files
 from pimm.writers import jsonl
 from pimm.writers.report.curves import Curve, read_metrics
 
@@ -25,12 +26,12 @@ _GRID = re.compile(r"step_(\d+)_(.+)")
 class Run:
     """`grids` has each series of pictures as (step, file). `notes` say what the reader should know about the files."""
 
-    folder: Path
+    folder: AnyPath
     name: str
     record: dict[str, Any] = field(default_factory=dict)
     status: str = "unknown"
     curves: dict[str, Curve] = field(default_factory=dict)
-    grids: dict[str, list[tuple[int | None, Path]]] = field(default_factory=dict)
+    grids: dict[str, list[tuple[int | None, AnyPath]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def entry(self, *keys: str, kind: Any = dict) -> Any:
@@ -58,33 +59,41 @@ class Run:
 
 def read_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
     """Each path is a run's folder, or a folder that holds runs."""
-    found = [folder for path in paths for folder in _find(Path(os.path.abspath(os.path.expanduser(path))))]
+    found = [folder for path in paths for folder in _find(as_path(absolute(path)))]
     folders = list({folder.resolve(): folder for folder in found}.values())
     return [_read(Run(folder, name)) for folder, name in zip(folders, _short_names(folders), strict=True)]
 
 
-def _is_run(folder: Path) -> bool:
+def _is_run(folder: AnyPath) -> bool:
     return (folder / RECORD).is_file() or (folder / jsonl.FILE).is_file()
 
 
-def _find(path: Path) -> list[Path]:
+def _find(path: AnyPath) -> list[AnyPath]:
     if path.is_file() and _is_run(path.parent) and path.name in (RECORD, jsonl.FILE):
         return [path.parent]
     if not path.exists():
-        nearby = os.listdir(path.parent) if path.parent.is_dir() else []
+        nearby = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
         raise ConfigError(f"There is no folder {path}.{suggest(path.name, nearby)}")
-    for pattern in ("", "*", "*/*"):
-        if runs := sorted(filter(_is_run, path.glob(pattern) if pattern else [path])):
+    folders = [path]
+    for _ in range(3):  # The folder itself, and two levels below it.
+        if runs := sorted(filter(_is_run, folders), key=str):
             return runs
+        folders = [inner for folder in folders for inner in _subfolders(folder)]
     raise ConfigError(f"{path} holds no run: there is no {RECORD} or {jsonl.FILE}. Give a run's save_path.")
 
 
-def _short_names(folders: list[Path]) -> list[str]:
+def _subfolders(folder: AnyPath) -> list[AnyPath]:
+    if isinstance(folder, RemotePath):
+        return [RemotePath(entry.url) for entry in folder.entries() if entry.is_folder]
+    return [path for path in folder.glob("*") if path.is_dir()]
+
+
+def _short_names(folders: list[AnyPath]) -> list[str]:
     """The fewest last parts of the paths that tell the folders apart."""
-    parts = 1
-    while len({folder.parts[-parts:] for folder in folders}) < len(folders):
+    paths, parts = [str(folder).split("/") for folder in folders], 1
+    while len({tuple(path[-parts:]) for path in paths}) < len(paths):
         parts += 1
-    return [str(Path(*folder.parts[-parts:])) for folder in folders]
+    return ["/".join(path[-parts:]) for path in paths]
 
 
 def _read(run: Run) -> Run:
@@ -103,7 +112,8 @@ def _read(run: Run) -> Run:
         if metrics.is_torn and run.status != "running":
             run.notes.append(f"The last line of {jsonl.FILE} is cut short, and left out.")
     grids = defaultdict(list)
-    for file in sorted((run.folder / "samples").glob("[!.]*.[pP][nN][gG]")):
+    files = map(as_path, list_files(run.folder / "samples"))
+    for file in (file for file in files if file.suffix.lower() == ".png" and not file.name.startswith(".")):
         match = _GRID.fullmatch(file.stem)
         grids[match[2] if match else file.stem].append((int(match[1]) if match else None, file))
     run.grids = {series: sorted(files, key=lambda file: file[0] or 0) for series, files in grids.items()}
@@ -124,8 +134,10 @@ def _read_record(run: Run) -> None:
         run.notes.append("The run never recorded its end, and no job holds this folder: it was killed, or is a copy.")
 
 
-def _may_be_held(folder: Path) -> bool:
+def _may_be_held(folder: AnyPath) -> bool:
     """Whether a job has the folder's lock, or the file system cannot tell."""
+    if isinstance(folder, RemotePath):
+        return lease.is_held(folder)
     try:
         with open(folder / ".lock", "rb") as file:
             os.lockf(file.fileno(), os.F_TEST, 0)  # The kind of lock that a job of format 1 holds.
