@@ -26,6 +26,8 @@ MOVED: dict[str, tuple[str, ...]] = {
     "pimm.models.utils.misc": ("pimm.models.points.point",),
     "pimm.models.utils.structure": ("pimm.models.points.point",),
     # Language, image+text and diffusion.
+    "pimm.datasets.prompt_video": ("pimm.datasets.video.files",),
+    "pimm.datasets.video_files": ("pimm.datasets.video.clips",),
     # Loading.
     "pimm.datasets.batches": ("pimm.datasets.loading.batches",),
     "pimm.datasets.custom": ("pimm.datasets.loading.custom",),

@@ -15,7 +15,7 @@ from pimm.utils.logger import printable, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="a run's folder, for its last checkpoint, or one checkpoint")
     parser.add_argument("output", metavar="OUT", help="a new folder, or a file whose name ends in .safetensors")
-    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter for peft, instead of merging it")
+    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, instead of merging it")
     parser.add_argument("--ema", action="store_true", help="take the averaged weights that ModelEMA kept")
     parser.add_argument("--allow-pickle", action="store_true", help="open a foreign checkpoint that may run code")
 

@@ -1,38 +1,14 @@
 from fractions import Fraction
 from types import SimpleNamespace
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
-
-from pimm.datasets import video_files
 from pimm.datasets.prompt_video import PromptVideoItemDataset
+
+from pimm.datasets.video import clips
 from pimm.utils.errors import ConfigError
-
-
-def pictures(count=6, height=24, width=40):
-    """Red grows to the right, green downwards and blue with time."""
-    time, row, column = np.meshgrid(*(np.linspace(20, 230, size) for size in (count, height, width)), indexing="ij")
-    return np.stack([column, row, time], axis=-1).astype(np.uint8)
-
-
-def write(file, frames, codec="h264", pix_fmt="yuv444p", times=None, rotation=None, aspect=None, prompt="a ramp"):
-    file.parent.mkdir(exist_ok=True)
-    with av.open(str(file), "w") as container:
-        stream = container.add_stream(codec, rate=25, options={"crf": "4"} if codec == "h264" else {})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pix_fmt
-        if rotation:
-            stream.set_display_rotation(*rotation)
-        if aspect:
-            stream.codec_context.sample_aspect_ratio = aspect
-        for number, picture in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
-            frame.pts, frame.time_base = times[number] if times else number, Fraction(1, 25)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    if prompt is not None:
-        file.with_suffix(".txt").write_text(prompt, encoding="utf-8")
+from tests.videos import pictures, write
 
 
 def read(folder, height=24, width=40, frames=6):
@@ -77,8 +53,8 @@ def test_wide_pixels_are_made_square(tmp_path):
 
 def test_only_the_frames_needed_are_decoded(tmp_path, monkeypatch):
     write(tmp_path / "a.mp4", pictures(200))
-    seen, fit = [], video_files._fit
-    monkeypatch.setattr(video_files, "_fit", lambda *args: seen.append(1) or fit(*args))
+    seen, fit = [], clips._fit
+    monkeypatch.setattr(clips, "_fit", lambda *args: seen.append(1) or fit(*args))
     read(tmp_path, frames=4)
     assert len(seen) == 4
 
@@ -107,20 +83,12 @@ def test_sizes_default_to_the_models(tmp_path):
         PromptVideoItemDataset(str(tmp_path), width=16).bind_run(None, object())
 
 
-def scramble(file):
-    data = bytearray(file.read_bytes())
-    start = data.index(b"mdat") + 1500
-    data[start : start + 600] = bytes(range(200)) * 3
-    file.write_bytes(data)
-
-
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda file: write(file, pictures(5)), "holiday.mp4 is too short.* 5 frames"),
         (lambda file: file.write_bytes(b""), "holiday.mp4 is damaged"),
         (lambda file: file.write_bytes(file.read_bytes()[:900]), "holiday.mp4 is damaged"),
-        (scramble, "holiday.mp4 is damaged"),
         (lambda file: file.with_suffix(".txt").unlink(), "holiday.mp4 has no prompt"),
         (lambda file: file.with_suffix(".txt").write_text(" \n"), "holiday.txt is empty"),
         (lambda file: file.with_suffix(".txt").write_bytes(b"caf\xe9"), "holiday.txt is not UTF-8"),

@@ -1,0 +1,73 @@
+"""Text to video on a folder of your videos. Needs the `video` extra, and for `pretrained` the `diffusion` extra too.
+
+A video's caption is in the .txt file of the same name. `videos` may also be a CSV or JSON Lines list, or tar shards.
+Without that option, the run trains on generated clips. Grids of samples appear in run/samples.
+
+As it stands, this trains a small network from scratch, on a laptop. To fine-tune Wan or Cosmos with LoRA on a GPU, add
+pretrained=Wan-AI/Wan2.1-T2V-1.3B-Diffusers, and afterwards run `pimm export run tuned --ema`.
+
+pimm train --config-file config.py --options save_path=run videos=FOLDER
+"""
+
+from pimm.datasets.synthetic import write_moving_squares
+
+videos = None
+pretrained = None  # A diffusers pipeline: its name on the hub, or its folder.
+held_out = 1  # The first so many files are kept for validation. With a single file, set 0.
+caption = ""  # For the videos that have none.
+
+frames = 17 if pretrained else 5  # Wan and Cosmos take 1 plus a multiple of 4.
+height = 480 if pretrained else 32
+width = 832 if pretrained else 32
+fps = 16 if pretrained else 6  # Clips are resampled to this rate. None takes every frame.
+
+seed = 0
+max_iter = 600
+batch_size = 1 if pretrained else 8
+lr = 1e-4 if pretrained else 3e-3
+clip_grad = 1.0
+
+if pretrained:
+    model = dict(
+        type="DiffusersDenoiser",
+        pretrained=pretrained,
+        lora=dict(r=16, lora_alpha=16),  # None trains all weights. Then take an lr near 1e-5.
+        dtype="bfloat16",
+        gradient_checkpointing=True,
+    )
+else:
+    model = dict(
+        type="PreconditionedDenoiser",
+        scaling="rectified_flow",
+        backbone=dict(type="SmallDiffusionUNet", in_channels=3, channels=(16, 32, 48), text_dim=32, temporal=True),
+        text_encoder=dict(type="HashedWordEncoder", dim=32),
+        condition=dict(text="t5_text_embeddings", text_mask="t5_text_mask"),
+        log_sigma_mean=0.8,  # The layout of a scene is decided at high noise, so train there.
+    )
+optimizer = dict(type="AdamW", lr=lr, weight_decay=0.01)
+scheduler = dict(type="WarmupCosineLR", warmup=0.05)
+
+clips = dict(
+    type="VideoFiles",
+    path=videos or f"{write_moving_squares()}/train",
+    num_video_frames=frames,
+    height=height,
+    width=width,
+    fps=fps,
+    caption=caption,
+    cache=["text"] if pretrained else [],  # Captions are embedded once, so the text encoder needs no GPU memory.
+)
+data = dict(train=dict(clips, start_index=held_out, clips_per_video=64))  # Each clip starts at random.
+if held_out:
+    data["val"] = dict(clips, end_index=held_out, clips_per_video=4, random_start=False)
+evaluate = held_out > 0
+
+hooks = [
+    dict(type="CheckpointLoader"),
+    dict(type="IterationTimer"),
+    dict(type="InformationWriter"),
+    dict(type="ModelEMA"),
+    dict(type="ValLossComputation", every_n=100, select_best=True, run_at_start=True),
+    dict(type="EveryNDrawSample", every_n=200, guidance=[0, 3], num_sampling_step=18, fps=fps or 16),
+    dict(type="CheckpointSaver", every_n_steps=100),
+]
