@@ -19,7 +19,7 @@ from pimm.datasets.packing.epochs import PackedOrder
 from pimm.datasets.packing.heuristics import best_fit
 
 CAPACITY = 4096
-HISTOGRAMS = {"wikipedia_lengths.csv": (512, "99.94%"), "squad_1_1_lengths.csv": (384, "98.5%")}
+HISTOGRAMS = {"wikipedia_lengths.csv": (512, "99.98%"), "squad_1_1_lengths.csv": (384, "98.5%")}
 
 
 def log_normal(size):

@@ -55,6 +55,21 @@ RUNS = {
 }
 
 
+def draws_as_recorded():
+    torch.manual_seed(0)
+    return torch.nn.functional.dropout(torch.ones(16), 0.5).nonzero().flatten().tolist() == [
+        2,
+        6,
+        7,
+        9,
+        10,
+        11,
+        12,
+        14,
+        15,
+    ]
+
+
 def straight_and_resumed(folder, changes):
     return [weights(train(folder / name, **changes, resume="auto")) for name in ("straight", "stopped")]
 
@@ -66,7 +81,16 @@ def test_a_recorded_run_repeats_and_resumes(tmp_path, name):
     arguments = (tmp_path, changes)
     results = straight_and_resumed(*arguments) if ranks == 1 else run_ranks(ranks, straight_and_resumed, *arguments)[0]
     assert f"after step {STOPPED_AFTER}." in (tmp_path / "stopped/train.log").read_text()
+    if changes["model"].get("dropout") and not draws_as_recorded():
+        pytest.skip("it resumed, but this build of torch draws other dropout masks than the one that recorded it")
     expected = [pytest.approx(row, rel=TOLERANCE, abs=TOLERANCE) for row in rows(GOLDEN / name, ["wait_time"])]
     for result, run in zip(results, ("straight", "stopped"), strict=True):
         assert_same(dict(result), load_file(GOLDEN / name / "weights.safetensors"), TOLERANCE)
         assert rows(tmp_path / run, ["wait_time"]) == expected
+
+
+def test_a_packed_run_keeps_the_tolerance_that_it_was_planned_with(tmp_path):
+    shutil.copytree(GOLDEN / "packed/stopped", "run")
+    for epochs in (3, 4):
+        trainer = train("run", **RUNS["packed"][1] | dict(epoch=epochs), resume=True)
+        assert trainer.feed.batching.packing.settings.tolerance == 1e-3

@@ -1,6 +1,7 @@
 """Brings a checkpoint of an earlier format up to the current one.
 
 Version 2 keys the signature, the values that a resume refuses to change, by identifiers. Version 1 used phrases.
+It also planned packs with another tolerance, which its runs keep.
 """
 
 from typing import Any
@@ -17,6 +18,7 @@ SIGNATURE_NAMES = {
     "packing_capacity": "data.packing.capacity",
     "packing_overflow": "data.packing.overflow",
     "packing_buffer_size": "data.packing.buffer_size",
+    "packing_tolerance": "data.packing.tolerance",
     "packing_lengths": "the digest of the samples' lengths",
     "replay_cache_size": "data.replay.cache_size",
     "replay_concat_size": "data.replay.concat_size",
@@ -48,8 +50,15 @@ _VERSION_1_KEYS = {
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     """`content`, changed in place to what the current version would have stored."""
-    if content["format_version"] == 1:
-        old = dict(content["run"]["signature"])
-        old |= old.pop("data.packing", None) or {}
-        content["run"]["signature"] = {_VERSION_1_KEYS.get(key, key): value for key, value in old.items()}
+    content["run"] = upgrade_facts(content["run"], content["format_version"])
     return content
+
+
+def upgrade_facts(facts: dict[str, Any], version: int | None) -> dict[str, Any]:
+    """The facts about a run, from a checkpoint or a `run.json` of that format, as the current one has them."""
+    if version != 1 or "signature" not in facts:
+        return facts
+    old = dict(facts["signature"])
+    if packing := old.pop("data.packing", None):
+        old |= packing | {"packing_tolerance": 1e-3}
+    return facts | {"signature": {_VERSION_1_KEYS.get(key, key): value for key, value in old.items()}}

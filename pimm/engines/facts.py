@@ -8,6 +8,7 @@ import torch
 from pimm.config import Config
 from pimm.config.dump import flatten
 from pimm.datasets.loading.skips import StepSet
+from pimm.datasets.packing.packer import TOLERANCE
 from pimm.utils import comm
 
 
@@ -15,6 +16,9 @@ def inherit(cfg: Any, known: dict[str, Any]) -> None:
     """Fill in what the config left open from the `known` facts of the run that it continues."""
     if "seed" in cfg._drawn and "seed" in known:
         cfg.seed = known["seed"]
+    tolerance = known.get("signature", {}).get("packing_tolerance", TOLERANCE)
+    if tolerance != TOLERANCE and cfg.data.get("packing") is not None:
+        cfg.data.packing.setdefault("tolerance", tolerance)
     if cfg.use_wandb and cfg.wandb_run_id is None:
         cfg.wandb_run_id = known.get("wandb_run_id") or comm.broadcast(secrets.token_hex(4))
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pimm.datasets.loading.order import Order, ShuffledOrder, permutation
-from pimm.datasets.packing.packer import CHUNK, Histogram, chunks
+from pimm.datasets.packing.packer import CHUNK, TOLERANCE, Histogram, chunks
 from pimm.utils.errors import ConfigError
 from pimm.utils.seeding import derive_seed
 
@@ -24,13 +24,15 @@ _SUBSETS = np.arange(2**_OFFERED)[:, None] >> np.arange(_OFFERED) & 1
 class PackedOrder:
     """An `Order` of packs. `rooms` has the room planned for each index of `source`, or `DROPPED`."""
 
-    def __init__(self, source: Order, rooms: np.ndarray, capacity: int, seed: int) -> None:
+    def __init__(
+        self, source: Order, rooms: np.ndarray, capacity: int, seed: int, tolerance: float = TOLERANCE
+    ) -> None:
         self.source, self.rooms, self.capacity, self.seed = source, rooms, capacity, seed
         # Planning is bound by memory, so whatever has an entry for each sample is kept in a narrow type.
         self._narrow_rooms = rooms.astype(np.int16 if capacity < 2**15 else np.int64, copy=False)
         self._first_draw: tuple[np.ndarray, np.ndarray] | None = self._draw(0)
         self._histogram = histogram = Histogram(self._first_draw[1])
-        numbers = histogram.pack_numbers(capacity)
+        numbers = histogram.pack_numbers(capacity, tolerance)
         places = np.argsort(numbers, kind="stable")
         self._layout = np.repeat(histogram.sizes.astype(self._narrow_rooms.dtype), histogram.counts)[places]  # By pack.
         self._sizes = np.bincount(numbers)

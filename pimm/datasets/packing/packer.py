@@ -14,11 +14,13 @@ from pimm.datasets.packing.patterns import solve_patterns
 T = TypeVar("T")
 
 CHUNK = 2**16
+#: The share of the packs that best fit may waste before the first of the dearer methods is tried.
+TOLERANCE = 1e-4
 # Each method, the finest grid of lengths that it can afford, and the share and number of packs that must be at stake.
-_REFINEMENTS = ((exact_fill, 2**14, 1e-3, 1), (solve_patterns, 2**9, 5e-3, 100))
+_REFINEMENTS = ((exact_fill, 2**14, 0, 1), (solve_patterns, 2**9, 5e-3, 100))
 
 
-def pack_lengths(lengths: Any, capacity: int) -> np.ndarray:
+def pack_lengths(lengths: Any, capacity: int, tolerance: float = TOLERANCE) -> np.ndarray:
     """Each sample's pack number, int64, counted from 0 without gaps.
 
     The result is deterministic, no pack sums to more than `capacity`, and there are never more packs than best-fit
@@ -26,17 +28,19 @@ def pack_lengths(lengths: Any, capacity: int) -> np.ndarray:
     """
     lengths = _checked(lengths, capacity)
     histogram = Histogram(lengths)
-    numbers, packs = histogram.pack_numbers(int(capacity)), np.empty(len(lengths), dtype=np.int64)
+    numbers, packs = histogram.pack_numbers(int(capacity), tolerance), np.empty(len(lengths), dtype=np.int64)
     for own, places in zip(chunks(packs), histogram.places(chunks(lengths)), strict=True):
         own[:] = numbers[places]
     return packs
 
 
-def greedy_knapsack(lengths: Sequence[int], samples: Sequence[T], capacity: int) -> list[list[T]]:
+def greedy_knapsack(
+    lengths: Sequence[int], samples: Sequence[T], capacity: int, tolerance: float = TOLERANCE
+) -> list[list[T]]:
     """Group `samples` into packs whose `lengths` sum to at most `capacity`, by `pack_lengths`."""
     if len(lengths) != len(samples):
         raise ValueError(f"There are {len(lengths)} lengths for {len(samples)} samples. Give one for each.")
-    numbers = pack_lengths(lengths, capacity).tolist()
+    numbers = pack_lengths(lengths, capacity, tolerance).tolist()
     packs: list[list[T]] = [[] for _ in range(max(numbers, default=-1) + 1)]
     for number, sample in zip(numbers, samples, strict=True):
         packs[number].append(sample)
@@ -60,10 +64,10 @@ class Histogram:
             sizes, counts = np.unique(lengths, return_counts=True)
         self.sizes, self.counts = sizes[::-1].astype(np.int64), counts[::-1]
 
-    def pack_numbers(self, capacity: int) -> np.ndarray:
+    def pack_numbers(self, capacity: int, tolerance: float = TOLERANCE) -> np.ndarray:
         """The pack of each sample, from the longest to the shortest. Empty samples go to pack 0."""
         sizes, counts = (values[self.sizes > 0].tolist() for values in (self.sizes, self.counts))
-        numbers = _plan(sizes, counts, capacity).pack_numbers() if sizes else np.zeros(0, dtype=np.int32)
+        numbers = _plan(sizes, counts, capacity, tolerance).pack_numbers() if sizes else np.zeros(0, dtype=np.int32)
         empty = int(self.counts[len(sizes) :].sum())
         return np.pad(numbers, (0, empty)) if empty else numbers
 
@@ -95,13 +99,13 @@ def _checked(lengths: Any, capacity: int) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def _plan(sizes: list[int], counts: list[int], capacity: int) -> Plan:
+def _plan(sizes: list[int], counts: list[int], capacity: int, tolerance: float) -> Plan:
     best = best_fit(sizes, counts, capacity)
     if best.packs == 1:
         return best
     fewest = math.ceil(lower_bound(sizes, counts, capacity) - 1e-6)
     for method, cells, share, number in _REFINEMENTS:
-        if best.packs - fewest >= max(number, share * best.packs):
+        if best.packs - fewest >= max(number, max(share, tolerance) * best.packs):
             best = min(best, method(*_on_grid(sizes, counts, capacity, cells)), key=lambda plan: plan.packs)
     return best
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pimm.datasets.packing.packer import TOLERANCE
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
 
@@ -21,6 +22,7 @@ class PackingSettings:
     buffer_size: int = 1000
     cache: bool = True
     num_worker: int | None = None
+    tolerance: float = TOLERANCE
 
     @classmethod
     def from_config(cls, cfg: Any) -> "PackingSettings":
@@ -31,7 +33,7 @@ class PackingSettings:
         return cls(**cfg)
 
     def __post_init__(self) -> None:
-        for name, least in (("capacity", 1), ("buffer_size", 1), ("length_margin", 0), ("num_worker", 0)):
+        for name, least in dict(capacity=1, buffer_size=1, length_margin=0, num_worker=0, tolerance=0).items():
             if (value := getattr(self, name)) is not None and not least <= value < float("inf"):
                 raise ConfigError(f"data.packing.{name}={value} must be at least {least}.")
         if self.overflow not in _OVERFLOWS:

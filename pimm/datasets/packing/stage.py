@@ -51,7 +51,7 @@ class PackingStage:
             dataset, seed = self.dataset, self.seed
             rooms = self._rooms(measure_lengths(dataset, self.format, self.max_bad_samples))
             source = dataset.make_order(seed) if hasattr(dataset, "make_order") else ShuffledOrder(len(dataset), seed)
-            self._order = order = PackedOrder(source, rooms, self.settings.capacity, seed)
+            self._order = order = PackedOrder(source, rooms, self.settings.capacity, seed, self.settings.tolerance)
             logger.info(
                 f"Packing: {order.samples} samples a pass in {len(order)} packs of {self.settings.capacity}, "
                 f"{order.fill:.1%} full. batch_size counts packs, so a step holds "
@@ -102,6 +102,7 @@ class PackingStage:
 
     def signature(self) -> dict[str, Any]:
         fixed = {"packing_capacity": self.settings.capacity, "packing_overflow": self.settings.overflow}
+        fixed["packing_tolerance"] = self.settings.tolerance
         if self._order is None:
             return fixed | {"packing_buffer_size": self.settings.buffer_size}
         return fixed | {"packing_lengths": hashlib.blake2b(self._order.rooms.data, digest_size=8).hexdigest()}

@@ -121,7 +121,8 @@ class PackedStream:
         self, items: list[_Item], epoch: int, window: int, is_last: bool
     ) -> tuple[list[list[_Item]], list[_Item]]:
         """The packs to hand out, shuffled, and the samples to carry over."""
-        packs = greedy_knapsack([item.length for item in items], items, self.format.settings.capacity)
+        settings = self.format.settings
+        packs = greedy_knapsack([item.length for item in items], items, settings.capacity, settings.tolerance)
         fresh = [number for number, pack in enumerate(packs) if all(item.window == window for item in pack)]
         carried = []
         if fresh and not is_last:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pimm.checkpoint.store import CheckpointStore
+from pimm.checkpoint.versions import upgrade_facts
 from pimm.config import load_config
 from pimm.datasets.loading.custom import count_samples
 from pimm.datasets.loading.indexed import TrainLoader
+from pimm.engines import facts
 from pimm.engines.inspect.page import render_step
 from pimm.engines.inspect.rebuild import SeenSample, add_losses, read_to, samples_of
 from pimm.engines.inspect.views import View, view_of
@@ -49,6 +51,7 @@ def inspect_step(request: Request) -> None:
     ranks = request.ranks or record.get("data_ranks", record.get("world_size", 1))
     cfg = load_config(run / "config.py" if run else request.source, request.options)
     notes = ["The config has no seed, so a run will draw other samples. Set one."] if cfg.seed is None else []
+    facts.inherit(cfg, upgrade_facts(record, record.get("format_version")))
     cfg.update(_ALONE, parallel=dict(strategy="ddp"), device="auto" if request.wants_loss and ranks == 1 else "cpu")
     if not request.wants_loss:
         cfg.update(weight=None, weight_ema=False)

@@ -98,3 +98,9 @@ def test_greedy_knapsack_groups_samples_and_leaves_its_input_alone():
     assert greedy_knapsack(lengths, samples, 10) == [["a", "b"], ["c", "d"]]
     assert (lengths, samples) == ([3, 7, 5, 5], ["a", "b", "c", "d"])
     assert greedy_knapsack([], [], 10) == []
+
+
+def test_tolerance_is_the_waste_that_is_not_worth_a_dearer_method():
+    lengths = [5, 4, 4, 3, 2, 2] + [10] * 5000  # Best fit takes one pack too many.
+    assert pack_lengths(lengths, 10).max() + 1 == 5002
+    assert pack_lengths(lengths, 10, tolerance=1e-3).max() + 1 == 5003
