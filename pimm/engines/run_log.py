@@ -61,6 +61,7 @@ class RunLog:
             self.logs.flush(alone=status == "failed")
             if self.logs.dispatcher is not None:
                 self.logs.dispatcher.end_progress()
+                self.logs.dispatcher.mark().result()  # No later job would write the last rows of a finished run.
                 self._record(self.run_dir.earlier.get("status", status) if self.cfg.test_only else status, calls)
                 for line in self._last_lines(status, counted):
                     logger.info(line)

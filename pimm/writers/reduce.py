@@ -33,7 +33,7 @@ class RowReducer:
             value, weight = np.array(values, dtype=float), np.array(weights, dtype=float)
             value[weight == 0] = 0  # A figure that counts for nothing may well be NaN.
             table[0][at], table[1][at], table[2][at], table[3][at] = value * weight, weight, value, weight > 0
-        comm.all_reduce(torch.from_numpy(table))
+        table = _summed(table)
         tags = list(self._columns)
         present = table[1].nonzero()
         means, plain_means = table[0][present] / table[1][present], table[2][present] / table[3][present]
@@ -48,3 +48,14 @@ class RowReducer:
         while new := comm.first_of([tag for tag in tags if tag not in self._columns] or None):
             for tag in new:
                 self._columns[tag] = len(self._columns)
+
+
+def _summed(table: np.ndarray) -> np.ndarray:
+    """The sum over the ranks, whatever the order in which they add.
+
+    That order depends on an entry's place in the table, and so on how many rows had waited. Each number therefore
+    travels as two halves of its mantissa, whose sums need no rounding.
+    """
+    high = (table.view(np.int64) & -(2**27)).view(np.float64)
+    low = np.subtract(table, high, out=np.zeros_like(table), where=np.isfinite(table))
+    return comm.all_reduce(torch.from_numpy(np.stack([high, low]))).sum(0).numpy()

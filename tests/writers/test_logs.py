@@ -23,7 +23,7 @@ from pimm.cli import main
 from pimm.writers import dispatch
 from pimm.writers.jsonl import JsonlSink
 from pimm.writers.tensorboard import TensorBoardSink
-from tests.support import CONFIG, hooks, rows, scalars, train, train_until
+from tests.support import CONFIG, hooks, rows, run_ranks, scalars, train, train_until
 
 
 class Varied(HookBase):
@@ -266,3 +266,31 @@ def test_an_outage_of_wandb_neither_drops_it_nor_holds_up_the_exit(tmp_path, mon
         server.shutdown()
     assert ("recorded offline" in caplog.text) == is_down and "goes on without it" not in caplog.text
     assert [row["step"] for row in wandb_rows(tmp_path)] == [1, 2, 3, 4, 5, 6]
+
+
+def reduced_in_tables_of_any_size():
+    from pimm.utils import comm
+    from pimm.writers.reduce import RowReducer
+
+    draws = np.random.default_rng(comm.get_rank()).random((50, 2)).tolist()
+    logged = [{"loss": tuple(pair)} for pair in draws]
+    assert RowReducer().reduce(logged) == [RowReducer().reduce([row])[0] for row in logged]
+
+
+def test_a_mean_over_ranks_does_not_depend_on_when_it_is_taken():
+    run_ranks(3, reduced_in_tables_of_any_size)
+
+
+def test_a_run_counts_as_finished_only_once_its_last_row_is_written(monkeypatch):
+    from pimm.engines.run_dir import RunDir
+
+    update, written = RunDir.update, []
+
+    def noting(run_dir, **facts):
+        if facts.get("status") == "finished":
+            written.extend(rows("run"))
+        update(run_dir, **facts)
+
+    monkeypatch.setattr(RunDir, "update", noting)
+    train("run")
+    assert written == rows("run") and written[-1]["step"] == 6
