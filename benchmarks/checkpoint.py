@@ -34,12 +34,21 @@ class Race(HookBase):
         self.trainer.wait_for_checkpoints()
         return stall
 
+    def before_train(self):
+        self.before = psutil.Process().memory_info().rss
+
     def after_step(self):
+        time.sleep(1)  # As long as a real step might take.
+        if self.trainer.global_step == 3:
+            self.race()
+
+    def race(self):
         state, folder = self.trainer.module.state_dict(), self.trainer.cfg.save_path
-        before = psutil.Process().memory_info().rss
         self.first = self.save()
         self.save()
-        self.extra = (psutil.Process().memory_info().rss - before) / sum(tensor.nbytes for tensor in state.values())
+        self.extra = (psutil.Process().memory_info().rss - self.before) / sum(
+            tensor.nbytes for tensor in state.values()
+        )
         copies = [tensor.clone() for tensor in state.values()]
         stager = DefaultStager(StagingOptions(False, False, False, False))  # Reuses its buffers, and needs no GPU.
 
@@ -65,13 +74,15 @@ def main(argv=None):
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
-    with quiet_folder() as folder, warnings.catch_warnings(action="ignore"):
-        changes = dict(model=dict(type=Heavy, megabytes=args.megabytes), hooks=[dict(type=Race, rounds=args.rounds)])
-        trainer = Trainer(make_config(settings(folder, max_iter=1, **changes)))
+    warnings.simplefilter("ignore")
+    with quiet_folder() as folder:
+        hooks = [dict(type=Race, rounds=args.rounds), dict(type="CheckpointSaver")]
+        changes = dict(model=dict(type=Heavy, megabytes=args.megabytes), hooks=hooks)
+        trainer = Trainer(make_config(settings(folder, max_iter=3, **changes)))
         trainer.train()
-    (race,) = trainer.hooks
+    race = trainer.hooks[0]
     report(f"Stall for a {args.megabytes} MB checkpoint", race.seconds, "at most 1.3x")
-    print(f"  The first save, which takes its memory: {race.first:.3f} s. Extra memory: {race.extra:.2f} copies.")
+    print(f"  The first save: {race.first:.3f} s. Extra memory: {race.extra:.2f} copies.")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,11 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: CheckpointError | None = None
 
+    def reserve(self, state: dict[str, Any]) -> None:
+        """Have the memory for the first save taken in the background."""
+        if self._group is not None or comm.is_main_process():
+            self._snapshotter.reserve(state, shards_only=not comm.is_main_process())
+
     def save(
         self,
         state: dict[str, Any],

@@ -56,6 +56,11 @@ class Checkpointer:
         if self.saver is not None:
             self.saver.save(content, content["global_step"], names, keep_last, log_marks)
 
+    def reserve(self) -> None:
+        """Get ready for the first save, once the optimizer has made its state. All ranks call this together."""
+        if self.saver is not None:
+            self.saver.reserve(self._gather(["state_dict", "optimization", "hooks"]))
+
     def restore(self, content: dict[str, Any], names: Sequence[str]) -> None:
         """Give these parts their state, and take it out of `content`. A part that it lacks is left as it is."""
         for name in names:

@@ -41,7 +41,7 @@ class TrainerBase(TrainerParts):
     """The loop, with its hooks, logs and checkpoints. A subclass defines the `build_` methods and `run_step`."""
 
     _saved_position: tuple[int, int, bool] | None = None
-    _has_advised = False
+    _has_advised = _has_reserved = False
 
     def train(self) -> None:
         """Train to the end. After saving on a signal it raises `SystemExit`, with 128 plus the signal's number."""
@@ -188,6 +188,9 @@ class TrainerBase(TrainerParts):
     def _end_step(self) -> None:
         self.logs.end_line(self.comm_info["iter_info"])
         self.comm_info["iter_info"] = ""
+        if not (self._has_reserved or self.step_result.is_skipped or self.save_policy is None):
+            self._has_reserved = True
+            self.checkpointer.reserve()
         if self.step_result.is_signalled:
             self.sync.sync_next_step()
 
