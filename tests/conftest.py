@@ -1,4 +1,5 @@
 import os
+import re
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -54,3 +55,14 @@ def bucket(proxy):
     from tests.storage import new_bucket
 
     return new_bucket(proxy)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test of a feature that pimm refuses on this torch is skipped, with that reason."""
+    try:
+        return (yield)
+    except Exception as error:
+        if refusal := re.search(r"[^:\n]* needs torch [\d.]+ or later", str(error)):
+            pytest.skip(refusal[0].strip())
+        raise

@@ -16,6 +16,8 @@ from pimm.utils.errors import CheckpointError, ConfigError
 
 FORMAT_VERSION = 2
 MARKER = "__pimm__"
+# torch 2.5 can neither save nor load these, so their bits are stored as signed integers.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _ATOMS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque, Counter)}
 
@@ -24,10 +26,14 @@ TensorMap = Callable[[torch.Tensor, str], Any]
 
 def encode(value: Any, path: str, take: TensorMap) -> Any:
     """A copy of `value` in storable form, with each tensor replaced by `take(tensor, path)`."""
+    if type(value) is complex:
+        return {MARKER: "complex", "parts": (value.real, value.imag)}
     if type(value) in _ATOMS:
         return value
     if isinstance(value, torch.Tensor):
-        return take(value, path)
+        if value.dtype not in _SIGNED:
+            return take(value, path)
+        return {MARKER: "unsigned", "data": take(_as_signed(value), path)}
     if isinstance(value, Mapping):
         items = {_key(key, path): encode(child, f"{path}[{key!r}]", take) for key, child in value.items()}
         if type(value) is defaultdict and value.default_factory is not None:
@@ -50,12 +56,16 @@ def encode(value: Any, path: str, take: TensorMap) -> Any:
         return {MARKER: "bytes", "text": value.decode("latin-1")}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
         array = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
-        data = array.tolist() if array.dtype.kind == "U" else take(torch.from_numpy(array), path)
+        data = array.tolist() if array.dtype.kind == "U" else take(_as_signed(torch.from_numpy(array)), path)
         return {MARKER: "numpy", "data": data, "dtype": value.dtype.str, "scalar": isinstance(value, np.generic)}
     raise CheckpointError(
         f"{path} is a {type(value).__name__}, which cannot be saved. "
         "Saved state may hold tensors, NumPy values, numbers, strings and plain containers."
     )
+
+
+def _as_signed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def _key(key: Any, path: str) -> Any:
@@ -81,6 +91,10 @@ def decode(value: Any, shards: Mapping[str, Any] | None = None) -> Any:
         return value
     if kind == "shard":
         return (shards or {}).get(value["key"])
+    if kind == "unsigned":
+        return value["data"].view(getattr(torch, f"uint{8 * value['data'].element_size()}"))
+    if kind == "complex":
+        return complex(*value["parts"])
     if kind == "bytes":
         return value["text"].encode("latin-1")
     if kind == "numpy":

@@ -113,6 +113,8 @@ class Parallel:
         from torch.distributed.device_mesh import init_device_mesh
 
         cfg = self.cfg
+        if self.device.type != "cuda":
+            torch_compat.require_torch("2.6", f"parallel.strategy='fsdp2' on the device {self.device.type}")
         if self.is_sharded:  # By the user. The root takes whatever that left whole.
             self._strategy = fsdp.shard(self.module, [], self.mesh, None)
             return

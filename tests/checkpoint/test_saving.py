@@ -4,6 +4,7 @@ import errno
 import shutil
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
+from threading import current_thread
 
 import numpy as np
 import pytest
@@ -103,6 +104,7 @@ def test_values_come_back_as_they_were(tmp_path):
     state = {
         "numpy": [np.float16(1.5), np.arange(6, dtype=">u2").reshape(2, 3).T, np.array(["é"]), np.bool_(True)],
         "containers": (deque([1], 3), {2}, frozenset("a"), Counter("aab"), OrderedDict(b=1), b"\xff", {(1, 2): None}),
+        "unsigned": [np.array([65535], np.uint16), np.uint64(2**64 - 1), torch.tensor([65535]).to(torch.uint16)],
         "counts": defaultdict(int, a=1),
         "numbers": [2**70, float("inf"), 1j, torch.bfloat16],
     }
@@ -129,3 +131,12 @@ def test_a_snapshot_reuses_its_memory_and_copies_tied_weights_once():
     weight += 1
     assert first["a"] is first["b"] and first["a"].sum() == 8
     assert snapshotter.take({"a": weight, "b": weight})[0]["a"] is first["a"]
+
+
+def test_the_first_save_finds_its_memory_taken_by_another_thread(monkeypatch):
+    from pimm.checkpoint.snapshot import _Form
+
+    allocate, threads = _Form.allocate, []
+    monkeypatch.setattr(_Form, "allocate", lambda form: threads.append(current_thread().name) or allocate(form))
+    train("run", optimizer=dict(type="AdamW"), hooks=hooks(dict(type="ModelEMA")))
+    assert threads == ["pimm-reserve"] * 4 * 5  # Of each parameter: itself, its average, two moments and a step.

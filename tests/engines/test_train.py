@@ -139,7 +139,7 @@ class Norms(HookBase):
         self.after = self.norm()
 
     def norm(self):
-        return float(torch.nn.utils.get_total_norm([p.grad for p in self.trainer.module.parameters()]))
+        return float(torch.stack([p.grad.norm() for p in self.trainer.module.parameters()]).norm())
 
 
 class SmallScale(Trainer):

@@ -29,8 +29,7 @@ def rates(build):
     ],
 )
 def test_warm_up_schedules_are_those_of_transformers(ours, name, options):
-    from transformers import get_scheduler
-
+    get_scheduler = pytest.importorskip("transformers").get_scheduler
     expected = rates(lambda optimizer: get_scheduler(name, optimizer, 4, 40, options))
     assert rates(lambda optimizer: build_scheduler(dict(ours), optimizer, 40)) == pytest.approx(expected)
 
