@@ -1,21 +1,19 @@
 """Fine-tuning real models beside TRL's `SFTTrainer`: real tokens a second, and peak memory.
 
 Both sides get the same chats, of log-normal length, with the loss on the answers. Both train in float32 with fused
-AdamW, clipping at 1, and no activation checkpointing. Each is a process, and they take turns step by step.
+AdamW, clipping at 1, and no activation checkpointing. Neither saves a checkpoint.
 """
 
 import argparse
 import importlib.util
 import json
-import multiprocessing
-import resource
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import compare, quiet_folder, report
+from benchmarks.harness import report
+from benchmarks.slices import logging_hooks, race
 
 CHAT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 LORA = dict(
@@ -23,6 +21,7 @@ LORA = dict(
 )
 JOBS = {"full": (CHAT, None), "lora": (CHAT, LORA), "vision": (VISION, LORA)}
 OPTIMIZER = dict(lr=1e-5, weight_decay=0.0)
+ENDLESS = 10**6
 IMAGE_SIZE = dict(longest_edge=512)
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as", "with", "they", "at"]
 
@@ -47,32 +46,36 @@ def write_chats(folder, job, count=400):
     return records
 
 
-def run_pimm(folder, job, capacity, steps, end_step):
-    from pimm import HookBase
-    from pimm.config import make_config
-    from pimm.engines.train import build_trainer
-
-    class Clock(HookBase):
-        def after_step(self):
-            end_step(sum(self.trainer.comm_info["input_dict"]["layout"].lengths))
-
+def pimm_parts(folder, job):
+    """The configs of the model and of the dataset."""
+    write_chats(folder, job)
     name, lora = JOBS[job]
     model, encoder = dict(type="HuggingFaceCausalLM", pretrained=name, lora=lora), dict(tokenizer=name)
     if job == "vision":
         model |= dict(type="HuggingFaceVisionLanguageModel", freeze=["vision_model"])
         encoder = dict(processor=dict(type="AutoProcessor", name=name, size=IMAGE_SIZE))
-    chats = dict(type="JsonConversations", path=f"{folder}/chats.jsonl", encoder=encoder)
-    settings = dict(save_path=f"{folder}/run", seed=0, max_iter=steps, batch_size=1, num_worker=0, clip_grad=1.0)
+    return model, dict(type="JsonConversations", path=f"{folder}/chats.jsonl", encoder=encoder)
+
+
+def run_pimm(job, capacity, save_every, folder, end_step):
+    from pimm.config import make_config
+    from pimm.engines.train import build_trainer
+
+    def after_step(trainer):
+        end_step(sum(trainer.comm_info["input_dict"]["layout"].lengths) / 1000)
+
+    model, chats = pimm_parts(folder, job)
+    settings = dict(save_path=f"{folder}/run", seed=0, max_iter=ENDLESS, batch_size=1, num_worker=0, clip_grad=1.0)
     parts = dict(
         model=model,
         optimizer=dict(type="AdamW", fused=True, **OPTIMIZER),
         data=dict(train=chats, packing=dict(capacity=capacity, cache=False)),
-        hooks=[dict(type="IterationTimer"), dict(type="InformationWriter"), dict(type=Clock)],
+        hooks=logging_hooks(after_step, save_every),
     )
-    build_trainer(make_config(settings | parts)).train()
+    build_trainer(make_config(settings | parts | dict(device="cpu"))).train()
 
 
-def run_trl(folder, job, capacity, steps, end_step, records, packing):
+def run_trl(job, capacity, packing, folder, end_step):
     import datasets
     import peft
     import torch
@@ -81,7 +84,7 @@ def run_trl(folder, job, capacity, steps, end_step, records, packing):
 
     name, lora = JOBS[job]
     is_vision, tokens = job == "vision", []
-    dataset = datasets.Dataset.from_list(records)
+    dataset = datasets.Dataset.from_list(write_chats(folder, job))
     processor = transformers.AutoProcessor.from_pretrained(name, **(dict(size=IMAGE_SIZE) if is_vision else {}))
     if is_vision:
         dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
@@ -94,11 +97,11 @@ def run_trl(folder, job, capacity, steps, end_step, records, packing):
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            end_step(tokens[-1])
+            end_step(tokens[-1] / 1000)
 
     arguments = trl.SFTConfig(
         f"{folder}/run",
-        max_steps=steps,
+        max_steps=ENDLESS,
         packing=packing,
         max_length=None if is_vision else capacity,
         per_device_train_batch_size=1 if packing else capacity // 180,  # About as many real tokens as a pack holds.
@@ -111,7 +114,7 @@ def run_trl(folder, job, capacity, steps, end_step, records, packing):
         gradient_checkpointing=False,
         save_strategy="no",
         report_to="none",
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=True,
     )
     auto = transformers.AutoModelForImageTextToText if is_vision else transformers.AutoModelForCausalLM
     adapter = lora and peft.LoraConfig(**lora, exclude_modules=".*vision_model.*" if is_vision else None)
@@ -121,61 +124,22 @@ def run_trl(folder, job, capacity, steps, end_step, records, packing):
     ).train()
 
 
-def serve(rival, job, capacity, steps, parent):
-    """Train, and after each step send its seconds for 1,000 real tokens and the peak memory in GB, and wait."""
-    start = time.perf_counter()
-
-    def end_step(tokens):
-        nonlocal start
-        seconds = 1000 * (time.perf_counter() - start) / tokens
-        parent.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20))
-        parent.recv()
-        start = time.perf_counter()
-
-    with quiet_folder() as folder:
-        records = write_chats(folder, job)
-        if rival == "pimm":
-            run_pimm(folder, job, capacity, steps, end_step)
-        else:
-            run_trl(folder, job, capacity, steps, end_step, records, packing=rival == "TRL, packing")
-
-
-def measure(rivals, job, capacity, rounds):
-    """Each rival's seconds in each round, after a first step that is not timed, and its peak memory."""
-    context, pipes, processes, memory = multiprocessing.get_context("spawn"), {}, [], {}
-    for rival in rivals:
-        pipes[rival], end = context.Pipe()
-        processes.append(context.Process(target=serve, args=(rival, job, capacity, rounds + 1, end), daemon=True))
-        processes[-1].start()
-        end.close()
-
-    def step(rival):
-        pipes[rival].send(None)
-        seconds, memory[rival] = pipes[rival].recv()
-        return seconds
-
-    for pipe in pipes.values():
-        pipe.recv()
-    seconds = compare({rival: partial(step, rival) for rival in rivals}, rounds, warmup=0)
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(None)
-        process.join()
-    return seconds, memory
-
-
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--capacity", type=int, default=1024, help="tokens in a pack; the default is TRL's")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=2, help="in a round")
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--no-padding", action="store_true", help="leave out padding where TRL can pack")
     args = parser.parse_args(argv)
     if importlib.util.find_spec("trl") is None:
         return print("Fine-tuning is skipped: trl is not installed.")
     for job in args.jobs:
-        theirs = ["TRL, packing"] if args.no_padding else ["TRL, packing", "TRL, padding"]
-        theirs = ["TRL, padding"] if job == "vision" else theirs  # TRL does not pack images.
-        seconds, memory = measure([*theirs, "pimm"], job, args.capacity, args.rounds)
+        rivals = {} if job == "vision" else {"TRL, packing": partial(run_trl, job, args.capacity, True)}  # Not images.
+        if not (rivals and args.no_padding):
+            rivals["TRL, padding"] = partial(run_trl, job, args.capacity, False)
+        rivals["pimm"] = partial(run_pimm, job, args.capacity, 0)
+        seconds, memory = race(rivals, args.rounds, args.steps, warmup=1)
         report(f"Fine-tuning, {job}: 1,000 real tokens, in packs of {args.capacity}", seconds, "2x", speed=True)
         print("  Peak memory: " + "; ".join(f"{rival} {peak:.2f} GB" for rival, peak in memory.items()), flush=True)
 

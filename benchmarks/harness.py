@@ -45,7 +45,9 @@ def compare(rivals: Mapping[str, Callable[[], object]], rounds: int = 5, warmup:
     return seconds
 
 
-def report(title: str, seconds: Mapping[str, list[float]], target: str = "", speed: bool = False) -> dict[str, float]:
+def report(
+    title: str, seconds: Mapping[str, list[float]], target: str = "", speed: bool = False, digits: int = 2
+) -> dict[str, float]:
     """Print the median and the range of the per-round ratios of time or, with `speed`, of its inverse.
 
     With BENCH_RESULTS set, the ratios are also appended to that file as one JSON line.
@@ -56,7 +58,8 @@ def report(title: str, seconds: Mapping[str, list[float]], target: str = "", spe
     for name, times in seconds.items():
         ratios[name] = [b / t if speed else t / b for b, t in zip(base, times, strict=True)]
         middle, low, high = statistics.median(ratios[name]), min(ratios[name]), max(ratios[name])
-        print(f"  {name:<36}{statistics.median(times):>10.4g} s {middle:>7.2f}x  ({low:.2f} to {high:.2f})", flush=True)
+        ratio = f"{middle:>7.{digits}f}x  ({low:.{digits}f} to {high:.{digits}f})"
+        print(f"  {name:<36}{statistics.median(times):>10.4g} s {ratio}", flush=True)
     if path := os.environ.get("BENCH_RESULTS"):
         with open(path, "a", encoding="utf-8") as file:
             file.write(json.dumps({"title": title, "ratios": ratios}) + "\n")

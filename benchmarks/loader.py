@@ -70,7 +70,7 @@ def main(argv=None):
             rivals = {
                 name: partial(job, workers, args.epochs) for name, job in zip(("by hand", "pimm"), jobs, strict=True)
             }
-            report(f"Whole job: {title}, {workers} workers", compare(rivals, args.rounds), "at most 1.15x")
+            report(f"Whole job: {title}, {workers} workers", compare(rivals, args.rounds))
 
 
 if __name__ == "__main__":

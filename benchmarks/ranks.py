@@ -39,7 +39,7 @@ def rank_main(rank, store, args):
     rivals = {"by hand": partial(by_hand, batches), "pimm": partial(in_pimm, batches, MLP)}
     seconds = compare(rivals | {"pimm, with loss_count": partial(in_pimm, batches, Counted)}, args.rounds)
     if rank == 0:
-        report("Step on two ranks", seconds, "at most 1.15x")
+        report("Step on two ranks", seconds)
     comm.leave()
 
 

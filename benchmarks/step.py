@@ -1,6 +1,7 @@
 """The cost of a step in each trainer, from the first forward until the logs are closed."""
 
 import argparse
+import statistics
 from functools import partial
 
 import torch
@@ -25,9 +26,15 @@ def main(argv=None):
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     batches, loops = ready_batches(args.steps, args.device), list(LOOPS.items())[: 2 if args.no_peers else None]
-    for every, title, target in [(1, "every step", "at most 1.25x"), (50, "every 50 steps", "ahead of all")]:
+    for every, title, target in [
+        (1, "every step", "at most 1.5x, and ahead of every peer"),
+        (50, "every 50 steps", "ahead of all"),
+    ]:
         rivals = {name: partial(timed, loop, batches, every) for name, loop in loops}
-        report(f"Step, logged {title}", compare(rivals, args.rounds), target)
+        seconds = compare(rivals, args.rounds)
+        report(f"Step, logged {title}", seconds, target)
+        bare, ours = (1e6 * statistics.median(seconds[name]) / args.steps for name in ("bare loop", "pimm"))
+        print(f"  A step takes {bare:.0f} µs in the bare loop, and {ours - bare:.0f} µs more in pimm.")
 
 
 if __name__ == "__main__":

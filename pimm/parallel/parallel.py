@@ -114,7 +114,7 @@ class Parallel:
 
         cfg = self.cfg
         if self.device.type != "cuda":
-            torch_compat.require_torch("2.6", f"parallel.strategy='fsdp2' on the device {self.device.type}")
+            torch_compat.require_torch("2.7", f"parallel.strategy='fsdp2' on the device {self.device.type}")
         if self.is_sharded:  # By the user. The root takes whatever that left whole.
             self._strategy = fsdp.shard(self.module, [], self.mesh, None)
             return
