@@ -12,6 +12,7 @@ CASES = {
     "step": ("--steps 3 --rounds 1 --no-peers", "Step, logged every 50 steps"),
     "loader": ("--epochs 1 --rounds 1", "Whole job: digits, 2 workers"),
     "checkpoint": ("--megabytes 1 --rounds 1", "Extra memory"),
+    "clips": ("--height 72 --frames 20 --clips 1 --steps 1 --rounds 1", "steps a second"),
     "ema": ("--width 8 --rounds 1", "a transformer in bfloat16"),
     "packing": ("--size 100", "Growth: planning a pass"),
     "ptv3": ("--voxels 1500 --rounds 1", "forward and backward"),

@@ -1,0 +1,183 @@
+"""Fine-tuning a video model from files: pimm beside a hand-written loop, and beside that loop under Accelerate.
+
+The model is a small Wan pipeline with random weights, trained with LoRA and fused AdamW on clips with a random start.
+pimm logs every step to the console, JSONL and TensorBoard, and saves a checkpoint in every round. The loops do neither.
+Each rival is a process that loads its own data, so that all of its work is on its clock. They take turns step by step,
+and what a rival's threads compute during the others' turns is added to its time.
+"""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import random
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.footage import plain_clip, write_video
+from benchmarks.harness import compare, quiet_folder, report
+
+FRAMES, BATCH, FILES = 9, 1, 4
+LORA = dict(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
+OPTIMIZER = dict(lr=1e-4, weight_decay=0.01, fused=True)
+
+
+def write_job(folder, width):
+    import diffusers
+    import transformers
+
+    torch.manual_seed(0)
+    text = transformers.UMT5Config(vocab_size=384, d_model=64, d_kv=32, d_ff=128, num_layers=1, num_heads=2)
+    diffusers.WanPipeline(
+        tokenizer=transformers.ByT5Tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(text),
+        vae=diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1),
+        transformer=diffusers.WanTransformer3DModel(
+            (1, 2, 2), 4, width // 4, text_dim=64, ffn_dim=4 * width, num_layers=4
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+    ).save_pretrained(f"{folder}/wan")
+    Path(folder, "videos").mkdir()
+    for number in range(FILES):
+        write_video(f"{folder}/videos/{number}.mp4", 100, 180, 320, number)
+
+
+def run_pimm(folder, args, end_step, cache=()):
+    from pimm import HookBase
+    from pimm.config import make_config
+    from pimm.engines.train import build_trainer
+
+    class Clock(HookBase):
+        def after_step(self):
+            end_step()
+
+    sizes = dict(num_video_frames=FRAMES, height=args.side, width=args.side)
+    clips = dict(type="VideoFiles", path=f"{folder}/videos", **sizes, clips_per_video=1000)
+    if cache:
+        clips |= dict(cache=cache, random_start=False, clips_per_video=8)
+    hooks = [dict(type="IterationTimer"), dict(type="InformationWriter"), dict(type=Clock)]
+    with quiet_folder() as run:
+        settings = dict(save_path=f"{run}/run", seed=0, max_iter=10**6, batch_size=BATCH, num_worker=0, clip_grad=1.0)
+        parts = dict(
+            model=dict(type="DiffusersDenoiser", pretrained=f"{folder}/wan", lora=LORA),
+            optimizer=dict(type="AdamW", **OPTIMIZER),
+            data=dict(train=clips),
+            hooks=[*hooks, dict(type="CheckpointSaver", every_n_steps=args.steps)],
+        )
+        build_trainer(make_config(settings | parts | dict(device="cpu"))).train()
+
+
+class PlainClips(torch.utils.data.Dataset):
+    def __init__(self, folder, side):
+        self.files, self.side = sorted(Path(folder).glob("*.mp4")), side
+
+    def __len__(self):
+        return 1000 * len(self.files)
+
+    def __getitem__(self, index):
+        file = self.files[index % len(self.files)]
+        return plain_clip(file, FRAMES, self.side, random.random()), file.with_suffix(".txt").read_text()
+
+
+def run_loop(folder, args, end_step, accelerates=False):
+    import diffusers
+    import peft
+
+    random.seed(0)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(f"{folder}/wan")
+    vae, network = pipeline.vae, pipeline.transformer.requires_grad_(False).train()
+    network.add_adapter(peft.LoraConfig(**LORA))
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, **OPTIMIZER)
+    loader = torch.utils.data.DataLoader(PlainClips(f"{folder}/videos", args.side), BATCH, shuffle=True)
+    backward, clip = torch.Tensor.backward, torch.nn.utils.clip_grad_norm_
+    if accelerates:
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(cpu=True)
+        network, optimizer, loader = accelerator.prepare(network, optimizer, loader)
+        backward, clip = accelerator.backward, accelerator.clip_grad_norm_
+    mean, std = torch.tensor([vae.config.latents_mean, vae.config.latents_std]).view(2, -1, 1, 1, 1)
+    for video, captions in loader:
+        with torch.no_grad():
+            x0 = (vae.encode(video / 127.5 - 1).latent_dist.mode() - mean) / std
+            captions = ["" if random.random() < 0.1 else caption for caption in captions]
+            text, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False, max_sequence_length=512)
+        sigma, noise = 3 * torch.randn(len(x0), 1, 1, 1, 1).exp(), torch.randn_like(x0)
+        t = sigma / (1 + sigma)
+        velocity = network((1 - t) * x0 + t * noise, 1000 * t.flatten(), text, return_dict=False)[0]
+        backward(torch.nn.functional.mse_loss(velocity, noise - x0))
+        clip(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        end_step()
+
+
+RIVALS = {
+    "hand-written loop": run_loop,
+    "the loop under Accelerate": partial(run_loop, accelerates=True),
+    "pimm": run_pimm,
+    "pimm, text and latents cached": partial(run_pimm, cache=["text", "latents"]),
+}
+
+
+def serve(rival, folder, args, parent):
+    """Train, and after each step send its seconds and wait. The parent says whether to go on."""
+    os.environ["PIMM_CACHE"] = f"{folder}/cache"
+    torch.set_num_threads(1)
+    start = time.perf_counter()
+
+    def end_step():
+        nonlocal start
+        parent.send(time.perf_counter() - start)
+        computed = time.process_time()
+        if not parent.recv():
+            raise SystemExit
+        start = time.perf_counter() - (time.process_time() - computed)
+
+    with quiet_folder():
+        RIVALS[rival](folder, args, end_step)
+
+
+def measure(folder, args):
+    """Each rival's seconds for each step, after some that are not timed."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    for rival in RIVALS:
+        pipes[rival], end = context.Pipe()
+        processes.append(context.Process(target=serve, args=(rival, folder, args, end), daemon=True))
+        processes[-1].start()
+        end.close()
+
+    def step(pipe):
+        pipe.send(True)
+        return pipe.recv()
+
+    for pipe in pipes.values():
+        pipe.recv()
+    gc.freeze()  # `compare` collects before each turn, which would take longer than the step.
+    seconds = compare({rival: partial(step, pipe) for rival, pipe in pipes.items()}, args.rounds * args.steps, warmup=3)
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(False)
+        process.join()
+    return seconds
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--side", type=int, default=64, help="of a clip, in pixels")
+    parser.add_argument("--width", type=int, default=256, help="of the transformer")
+    parser.add_argument("--steps", type=int, default=50, help="in a round")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args(argv)
+    with quiet_folder() as folder:
+        write_job(folder, args.width)
+        seconds = measure(folder, args)
+    means = {rival: torch.tensor(own).view(args.rounds, -1).mean(dim=1).tolist() for rival, own in seconds.items()}
+    report("Video diffusion from files: time a step", means, "pimm at most 1.02x")
+
+
+if __name__ == "__main__":
+    main()
