@@ -55,6 +55,19 @@ def stable_diffusion(prediction_type):
     return diffusers.StableDiffusionPipeline(vae, text, _tokenizer(), unet, scheduler, None, None, None, False)
 
 
+def stable_diffusion_3():
+    transformer = diffusers.SD3Transformer2DModel(8, 1, 4, 1, 4, 2, 16, 8, 16, 4, 16)
+    vae = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=1, scaling_factor=1.5, shift_factor=0.1)
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, projection_dim=8)
+    clip = transformers.CLIPTextConfig(vocab_size=400, bos_token_id=1, eos_token_id=2, **sizes)
+    t5 = transformers.T5Config(vocab_size=400, d_model=16, d_kv=4, d_ff=8, num_layers=1, num_heads=1)
+    encoders = [*map(transformers.CLIPTextModelWithProjection, [clip, clip]), transformers.T5EncoderModel(t5)]
+    text = [part for encoder in encoders for part in (encoder.eval(), _tokenizer())]
+    return diffusers.StableDiffusion3Pipeline(
+        transformer, diffusers.FlowMatchEulerDiscreteScheduler(shift=3), vae, *text
+    )
+
+
 def _wan_parts(kind):
     statistics = dict(latents_mean=[0.1, -0.2, 0.3, 0.0], latents_std=[0.5, 2.0, 1.5, 0.8])
     vae = diffusers.AutoencoderKLWan(base_dim=3, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1, **statistics)

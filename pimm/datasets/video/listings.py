@@ -14,13 +14,13 @@ LIST_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
 _FILE_KEYS = ("file_name", "file", "filename", "path", "video", "video_path", "image", "image_path")
 CAPTION_KEYS = ("caption", "prompt", "text")
 
-Row = tuple[str, Mapping[str, Any]]  # Its place in the file, and its values by lower-case key.
+Row = tuple[str, Mapping[str, Any]]  # Its place in the file, and its values by `_plain` key.
 
 
 def read_listing(path: str, file_key: str | None, caption_key: str | None) -> Iterator[tuple[str, str | None]]:
     """Each listed file, as an absolute path or a URL, and its caption if it has one."""
-    file_keys = (file_key.lower(),) if file_key else _FILE_KEYS
-    caption_keys = (caption_key.lower(),) if caption_key else CAPTION_KEYS
+    file_keys = (_plain(file_key),) if file_key else _FILE_KEYS
+    caption_keys = (_plain(caption_key),) if caption_key else CAPTION_KEYS
     folder = fs.as_path(fs.absolute(path)).parent
     try:
         with fs.open_file(fs.as_path(path)) as file:
@@ -40,11 +40,16 @@ def read_listing(path: str, file_key: str | None, caption_key: str | None) -> It
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
+def _plain(key: str) -> str:
+    """So that "File Name" is `file_name`."""
+    return "_".join(key.lower().split())
+
+
 def _table_rows(text: str, file_keys: Sequence[str]) -> Iterator[Row]:
     """The header is the first row with a column of files, and the delimiter is the one that shows that column."""
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        headers = ([cell.strip().lower() for cell in cells] for cells in reader)
+        headers = ([_plain(cell) for cell in cells] for cells in reader)
         if (header := next((own for own in headers if set(own) & set(file_keys)), None)) is None:
             continue
         for cells in reader:
@@ -65,7 +70,7 @@ def _json_rows(text: str) -> Iterator[Row]:
     for place, record in records:
         if not isinstance(record, dict):
             raise ValueError(f'{place} must be an object, such as {{"file_name": "a.mp4", "caption": "..."}}')
-        yield place, {key.lower(): value for key, value in record.items()}
+        yield place, {_plain(key): value for key, value in record.items()}
 
 
 def _parse(line: str, number: int) -> Any:

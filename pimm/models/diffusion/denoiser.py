@@ -81,6 +81,12 @@ class PreconditionedDenoiser(nn.Module):
             raise ConfigError(f"sigma_data={self.sigma_data} must be above 0.")
         if self.clip_size is not None and (len(self.clip_size) != 3 or min(self.clip_size) < 1):
             raise ConfigError(f"clip_size={self.clip_size!r} must be (frames, height, width).")
+        for name in ("tokenizer", "text_encoder"):
+            if (kind := type(getattr(self, name))).__module__.startswith(("diffusers.", "transformers.")):
+                raise ConfigError(
+                    f"{name}: a {kind.__name__} needs its pipeline's scaling or tokenizer. Use DiffusersDenoiser("
+                    "pretrained=...), or wrap it in a module that takes and returns what this class documents."
+                )
         if self.text_encoder is not None and TEXT_EMBEDDINGS not in self.condition_keys.values():
             raise ConfigError(
                 f"Nothing reads text_encoder. Name the backbone's argument: condition=dict(text={TEXT_EMBEDDINGS!r})."

@@ -25,7 +25,7 @@ class FrozenEncoders:
         self.family, self._device = family, device
         names = {"text": family.text_encoders, "latents": [family.vae] if family.vae else []}
         self.modules: dict[str, list[nn.Module]] = {
-            kind: [getattr(family.pipeline, name).eval().requires_grad_(False) for name in own]
+            kind: [part.eval().requires_grad_(False) for name in own if (part := getattr(family.pipeline, name))]
             for kind, own in names.items()
         }
         self.kinds = [kind for kind, modules in self.modules.items() if modules]

@@ -36,7 +36,7 @@ EXPECTED = list(zip((0, 50), CAPTIONS.values(), strict=True))
 RECORDS = [{"video": name, "Text": caption} for name, caption in CAPTIONS.items()]
 LISTS = {
     "list.csv": 'file_name,caption\na.mp4,"a ""cat"", café"\ndeep/er/b c.MP4,a dog; running\n',
-    "excel.CSV": '\ufeffMy clips\r\n\r\nPrompt;Path;\r\n"a ""cat"", café";a.mp4;\r\n;;\r\n'
+    "excel.CSV": '\ufeffMy clips\r\n\r\nPrompt;File Name;\r\n"a ""cat"", café";a.mp4;\r\n;;\r\n'
     '"a dog; running";deep/er/b c.MP4;',
     "list.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS, indent=1),

@@ -10,13 +10,13 @@ import torch
 
 from pimm.checkpoint.weights import read_weights
 from pimm.cli import main
-from pimm.models.diffusion import DiffusersDenoiser, heun_sample
+from pimm.models.diffusion import PIPELINE_FAMILIES, DiffusersDenoiser, PreconditionedDenoiser, heun_sample
 from pimm.models.diffusion.schedules import schedule_of
 from pimm.utils.errors import ConfigError
 from tests import pipelines
 from tests.denoising import Pictures
 from tests.pipelines import FAMILIES
-from tests.support import assert_resumes_everywhere, assert_same, hooks, rows, run_ranks, train, weights
+from tests.support import ROOT, assert_resumes_everywhere, assert_same, hooks, rows, run_ranks, train, weights
 
 PROMPT, LORA = "the cat sat", dict(r=2, lora_alpha=6)
 
@@ -210,6 +210,20 @@ def test_ddp_and_fsdp2_agree(saved):
     assert_same(*(run_ranks(2, on_ranks, saved("wan"), strategy)[0] for strategy in ("ddp", "fsdp2")), 1e-6)
 
 
+@torch.no_grad()
+def test_the_family_in_the_docs(monkeypatch):
+    monkeypatch.setattr(PIPELINE_FAMILIES, "_module_dict", dict(PIPELINE_FAMILIES.module_dict))
+    exec((ROOT / "docs/diffusion-reference.md").read_text().split("```python")[1].partition("```")[0], {})
+    pipeline = pipelines.stable_diffusion_3()
+    pipeline.save_pretrained("sd3")
+    model = DiffusersDenoiser("sd3", LORA).eval()
+    timestep, velocity, sample = generate("sd", pipeline)[1][1]
+    time, (x0, condition) = timestep / 1000, model.get_x0_and_condition(batch_of("sd"))
+    own = model.denoise(sample / (1 - time), (time / (1 - time))[None], condition)
+    torch.testing.assert_close(own, sample - time * velocity, rtol=0, atol=1e-3)
+    torch.testing.assert_close(model.decode(x0), pipeline.vae(batch_of("sd")["image"] / 127.5 - 1).sample)
+
+
 def test_mistakes_are_explained(saved):
     Path("other").mkdir()
     with pytest.raises(ConfigError, match="cannot load pretrained='other'.*model_index.json"):
@@ -222,6 +236,9 @@ def test_mistakes_are_explained(saved):
     with pytest.raises(ConfigError, match="num_video_frames=1"):
         DiffusersDenoiser(saved("ddpm"))({"video": torch.zeros(1, 3, 2, 8, 8)})
     model = DiffusersDenoiser(saved("wan"))
+    for name, part in (("tokenizer", "vae"), ("text_encoder", "text_encoder")):
+        with pytest.raises(ConfigError, match=f"{name}: .*Use DiffusersDenoiser"):
+            PreconditionedDenoiser(torch.nn.Identity(), **{name: getattr(model.family.pipeline, part)})
     for shape, message in [((6, 16, 16), "5 or 9 frames"), ((5, 16, 24), "multiples of 16"), ((1, 16, 16), "'prompt'")]:
         with pytest.raises(ConfigError, match=message):
             model({"video": torch.zeros(1, 3, *shape)})
