@@ -1,4 +1,4 @@
-"""Clips with a random start: against plain PyAV, from a file ten times as long, and in a run with and without replay."""
+"""Clips with a random start: against plain PyAV, from a file ten times as long, and in a run with replay."""
 
 import argparse
 import random
