@@ -4,7 +4,9 @@ The server is moto's or, where $PIMM_TEST_WEED names SeaweedFS's program `weed`,
 """
 
 import http.client
+import json
 import os
+import random
 import secrets
 import socket
 import subprocess
@@ -18,7 +20,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import torch
+
 from pimm.utils import remote
+from tests.language import write_tar
 
 _ERROR = b"<Error><Code>ServiceUnavailable</Code><Message>Please try again.</Message></Error>"
 
@@ -169,3 +174,21 @@ def download(url, folder):
     for entry in remote.entries(url, recursive=True):
         remote.download(entry.url, Path(folder, entry.url.removeprefix(f"{url}/")))
     return Path(folder)
+
+
+def write_point_shards(folder, shards=2, samples=12, padding=0):
+    """Each sample is four numbers, and `padding` bytes that make it large."""
+    folder.mkdir(parents=True)
+    for shard in range(shards):
+        draws, members = random.Random(shard), []
+        for key in range(samples):
+            members.append((f"{shard}-{key}.json", json.dumps([draws.gauss(0, 1) for _ in range(4)]).encode()))
+            members.append((f"{shard}-{key}.bin", draws.randbytes(padding)))
+        write_tar(folder / f"{shard}.tar", members)
+    return folder
+
+
+def as_points(sample):
+    """A sample of those shards, augmented, as `tests.support.Net` takes it."""
+    x = torch.tensor(sample["json"])
+    return {"x": x + 0.1 * torch.randn(4), "y": x[:3].sin(), "mask": torch.ones(3, dtype=torch.bool)}

@@ -6,15 +6,14 @@ from pathlib import Path
 
 from pimm.config.options import parse_options
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath, as_path, local_output
 from pimm.utils.logger import printable, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", metavar="RUN", type=Path, help="a run's folder, for its best weights, or a checkpoint in it"
-    )
-    parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="PLY, LAS, LAZ, NPZ or HDF5 files")
-    parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="where the files are written")
+    parser.add_argument("source", metavar="RUN", help="a run's folder, for its best weights, or a checkpoint in it")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="PLY, LAS, LAZ, NPZ or HDF5 files")
+    parser.add_argument("--output", metavar="DIR", required=True, help="where the files are written")
     parser.add_argument("--color", action="store_true", help="also replace the points' colours by their classes'")
     parser.add_argument("--tile-points", metavar="N", type=int, help="the most points in a tile (default: the run's)")
     parser.add_argument(
@@ -24,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    source, output = args.source.expanduser(), args.output.expanduser()
-    files = [file.expanduser() for file in args.files]
+    source, output = as_path(args.source), local_output(args.output)
+    files = [as_path(file) for file in args.files]
     config = (source.parent.parent if source.parent.name == "model" else source) / "config.py"
     if not config.is_file():
         raise ConfigError(f"{source} is not a run's folder or a checkpoint in one: there is no {config}.")
@@ -55,11 +54,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_files(files: list[Path], output: Path) -> None:
+def _check_files(files: list[AnyPath], output: Path) -> None:
     if twice := [name for name, count in Counter(file.name for file in files).items() if count > 1]:
         raise ConfigError(f"Several files are named {twice[0]!r}, and would replace each other in {output}.")
     for file in files:
         if not file.is_file():
             raise ConfigError(f"{file} is not a file.")
-        if (output / file.name).exists() and (output / file.name).samefile(file):
+        if isinstance(file, Path) and (output / file.name).exists() and (output / file.name).samefile(file):
             raise ConfigError(f"--output {output} would replace {file} itself. Name another folder.")

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from pimm.datasets.builder import build_dataset
 from pimm.datasets.loading.order import Order
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import Span
 
 
 class DatasetExtras(Protocol):
@@ -30,6 +31,9 @@ class DatasetExtras(Protocol):
 
     def sample_id(self, index: int) -> Any:
         """A name for the sample, to give in errors."""
+
+    def remote_spans(self, index: int) -> Sequence[Span]:
+        """The bytes of remote files that the sample needs, for fetching ahead. It must be quick, and wait for none."""
 
     def make_order(self, seed: int) -> Order:
         """The order of training, if it is not a plain shuffle."""
@@ -128,3 +132,8 @@ class CompositeDataset(Dataset[Any]):
         place, own = self.locate(index)
         dataset = self.datasets[place]
         return dataset.sample_id(own) if hasattr(dataset, "sample_id") else f"{own} of datasets[{place}]"
+
+    def remote_spans(self, index: int) -> Sequence[Span]:
+        place, own = self.locate(index)
+        dataset = self.datasets[place]
+        return dataset.remote_spans(own) if hasattr(dataset, "remote_spans") else ()

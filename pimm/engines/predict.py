@@ -16,7 +16,7 @@ from pimm.engines.tested_run import load_tested_model
 from pimm.engines.testers.fragments import on_stored_points, score_points
 from pimm.parallel.parallel import pick_device
 from pimm.utils.errors import ConfigError
-from pimm.utils.fs import replacing
+from pimm.utils.fs import AnyPath, replacing
 from pimm.utils.progress import track
 from pimm.utils.seeding import derive_seed, seed_all
 
@@ -35,7 +35,7 @@ class Predictor:
         self._collate = build_collate(self.cfg.data.get("collate"), None)
 
     def predict_file(
-        self, source: Path, target: Path, fields: Fields, tile_points: int | None, is_colored: bool
+        self, source: AnyPath, target: Path, fields: Fields, tile_points: int | None, is_colored: bool
     ) -> np.ndarray:
         """Write `source` to `target` with its prediction, whole or not at all. Returns each point's class."""
         scan = Scan(source, self.like, fields, tile_points)

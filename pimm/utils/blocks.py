@@ -6,25 +6,23 @@ for each keeps two processes from fetching it twice. Past $PIMM_CACHE_GB, the bl
 
 import fcntl
 import hashlib
-import io
 import math
 import os
-import queue
-import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pimm.utils import remote
-from pimm.utils.atomic import write_atomically
+from pimm.utils.atomic import replacing, write_atomically
 from pimm.utils.cache import cache_dir
 from pimm.utils.errors import ConfigError, StorageError
 
 BLOCK_BYTES = 2**19
 _BLOCKS_PER_REQUEST = 8
 _MOST_BYTES_AHEAD = 2**28
+_READS_IN_ORDER = 8  # A shuffled reader does this many by chance once in 40,000 times.
 _DEFAULT_GB = 20
 
 
@@ -43,11 +41,12 @@ def blocks_ahead(readers: int = 1) -> int:
 
 
 class RemoteFile:
-    """One version of a file. Threads and forked processes may share it."""
+    """One version of a file. Threads may share it. The longer it is read in order, the further it fetches ahead."""
 
     def __init__(self, entry: remote.Entry) -> None:
         self.entry, self.size = entry, entry.size
         self._prefix = str(cache_dir("blocks-v1", hashlib.blake2b(ascii(entry).encode(), digest_size=16).hexdigest()))
+        self._streak = self._streak_start = self._last_stop = self._requested = 0
 
     def blocks(self, start: int, stop: int) -> range:
         """The numbers of the blocks that hold these bytes."""
@@ -57,6 +56,7 @@ class RemoteFile:
         """`size` bytes, or fewer at the end of the file."""
         stop, parts = min(offset + size, self.size), []
         numbers = self.blocks(offset, stop) if offset < stop else range(0)
+        self._fetch_ahead(offset, stop)
         for number in numbers:
             first = number * BLOCK_BYTES
             start, end = max(offset - first, 0), min(stop - first, BLOCK_BYTES)
@@ -67,6 +67,40 @@ class RemoteFile:
                     break
             parts.append(part)
         return b"".join(parts)
+
+    def _fetch_ahead(self, start: int, stop: int) -> None:
+        if not 0 <= start - self._last_stop <= _BLOCKS_PER_REQUEST * BLOCK_BYTES:
+            self._streak, self._streak_start, self._requested = 0, start, 0
+        self._streak, self._last_stop = self._streak + 1, stop
+        if self._streak >= _READS_IN_ORDER:
+            wanted = self.blocks(stop, stop + 4 * (stop - self._streak_start))[: blocks_ahead(4)]
+            if self._requested < wanted.start + len(wanted) // 2:
+                numbers = range(max(wanted.start, self._requested), wanted.stop)
+                prefetch((self, number) for number in numbers if not self.touch(number))
+                self._requested = wanted.stop
+
+    def derived(self, name: str, make: Callable[[], bytes]) -> Path:
+        """A file of the bytes that `make` computes from this one. It is cached, and may be evicted, like a block."""
+        path = Path(f"{self._prefix}.{name}")
+        if not self.touch(name):
+            with self._using_cache(), self._claim(name, waits=True) as is_missing:
+                if is_missing:
+                    _make_room(path.parent, len(data := make()))
+                    with replacing(path) as scratch, open(scratch, "wb") as file:
+                        file.write(data)
+                        file.flush()
+                        os.fsync(file.fileno())
+        return path
+
+    @contextmanager
+    def _using_cache(self) -> Iterator[None]:
+        try:
+            Path(self._prefix).parent.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            if error.errno is None:  # A library's complaint about the content.
+                raise
+            raise _cache_error(self._prefix, error) from error
 
     def _read_cached(self, number: int, start: int, stop: int) -> bytes | None:
         path = f"{self._prefix}.{number}"
@@ -82,7 +116,7 @@ class RemoteFile:
             raise _cache_error(self._prefix, error) from error
         return None
 
-    def touch(self, number: int) -> bool:
+    def touch(self, number: int | str) -> bool:
         """Whether the block is in the cache, where it now counts as the latest."""
         try:
             os.utime(f"{self._prefix}.{number}")
@@ -92,23 +126,19 @@ class RemoteFile:
 
     def fetch(self, numbers: range, waits: bool = False) -> dict[int, memoryview]:
         """Fetch the blocks that are neither cached nor on their way, and return those. `waits` for the first one."""
-        fetched, folder = {}, Path(self._prefix).parent
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with ExitStack() as locks:
-                own = [n for n in numbers if locks.enter_context(self._claim(n, waits and n == numbers[0]))]
-                for run in _runs(own):
-                    data = memoryview(self._request(run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, self.size)))
-                    _make_room(folder, len(data))
-                    for place, number in enumerate(run):
-                        fetched[number] = data[place * BLOCK_BYTES : (place + 1) * BLOCK_BYTES]
-                        write_atomically(Path(f"{self._prefix}.{number}"), fetched[number])
-        except OSError as error:
-            raise _cache_error(self._prefix, error) from error
+        fetched = {}
+        with self._using_cache(), ExitStack() as locks:
+            own = [n for n in numbers if locks.enter_context(self._claim(n, waits and n == numbers[0]))]
+            for run in _runs(own):
+                data = memoryview(self._request(run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, self.size)))
+                _make_room(Path(self._prefix).parent, len(data))
+                for place, number in enumerate(run):
+                    fetched[number] = data[place * BLOCK_BYTES : (place + 1) * BLOCK_BYTES]
+                    write_atomically(Path(f"{self._prefix}.{number}"), fetched[number])
         return fetched
 
     @contextmanager
-    def _claim(self, number: int, waits: bool) -> Iterator[bool]:
+    def _claim(self, number: int | str, waits: bool) -> Iterator[bool]:
         """Whether it falls to the caller to fetch the block."""
         lock = Path(f"{self._prefix}.{number}.lock")
         with _locked(lock, waits) as descriptor:
@@ -184,67 +214,11 @@ def _evict(folder: Path, target: int) -> int:
     return used
 
 
-_requests: "dict[int, queue.SimpleQueue[tuple[RemoteFile, range]]]" = {}  # By process, since threads do not fork.
-
-
 def prefetch(blocks: Iterable[tuple[RemoteFile, int]]) -> None:
     """Fetch these blocks in the background, neighbours in one request, and first what is named first."""
     places: dict[RemoteFile, dict[int, int]] = {}
     for place, (file, number) in enumerate(blocks):
         places.setdefault(file, {}).setdefault(number, place)
     runs = [(min(own[n] for n in run), file, run) for file, own in places.items() for run in _runs(sorted(own))]
-    if runs and os.getpid() not in _requests:
-        waiting = _requests.setdefault(os.getpid(), queue.SimpleQueue())
-        for _ in range(remote.CONCURRENCY):
-            threading.Thread(target=_serve, args=(waiting,), name="pimm-prefetch", daemon=True).start()
     for _, file, run in sorted(runs, key=lambda request: request[0]):
-        _requests[os.getpid()].put((file, run))
-
-
-def _serve(waiting: "queue.SimpleQueue[tuple[RemoteFile, range]]") -> None:
-    while True:
-        file, run = waiting.get()
-        with suppress(StorageError, ConfigError):  # Whoever comes to read these blocks tries again, and reports it.
-            file.fetch(run)
-
-
-class RemoteStream(io.RawIOBase):
-    """A seekable file. The longer it is read in order, the further it fetches ahead."""
-
-    def __init__(self, file: RemoteFile) -> None:
-        self.file, self.name = file, file.entry.url
-        self._position = self._streak_start = self._last_stop = self._requested = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.file.size)[whence]
-        if position < 0:
-            raise OSError(f"cannot seek to before the start of {self.name}")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        start, size = self._position, min(len(target), _BLOCKS_PER_REQUEST * BLOCK_BYTES)
-        if not 0 <= start - self._last_stop <= BLOCK_BYTES:
-            self._streak_start, self._requested = start, 0
-        self._fetch_ahead(start + size, 4 * (start - self._streak_start))
-        data = self.file.read(start, size)
-        target[: len(data)] = data
-        self._position = self._last_stop = start + len(data)
-        return len(data)
-
-    def _fetch_ahead(self, start: int, size: int) -> None:
-        wanted = self.file.blocks(start, start + size)[1:]
-        if len(wanted) > 1 and self._requested < wanted.start + min(len(wanted), limit := blocks_ahead(4)) // 2:
-            numbers = range(max(wanted.start, self._requested), min(wanted.stop, wanted.start + limit))
-            prefetch((self.file, number) for number in numbers if not self.file.touch(number))
-            self._requested = numbers.stop
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(_BLOCKS_PER_REQUEST * BLOCK_BYTES), b""))
+        remote.in_background(partial(file.fetch, run))

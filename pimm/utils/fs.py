@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from pimm.utils import remote
 from pimm.utils.atomic import free_name, remove, replacing, write_atomically
-from pimm.utils.blocks import RemoteFile, RemoteStream
+from pimm.utils.blocks import BLOCK_BYTES, RemoteFile
 from pimm.utils.errors import ConfigError
 from pimm.utils.remote import is_url
 
@@ -30,16 +30,23 @@ __all__ = [
     "file_size",
     "file_stamp",
     "free_name",
+    "has_remote_files",
+    "is_cached",
     "is_url",
+    "join",
+    "known_file",
+    "prefetch_file",
     "list_files",
     "local_output",
     "open_file",
     "remote_file",
     "remove",
     "replacing",
+    "was_seen",
     "write_atomically",
 ]
 
+_MOST_BYTES_A_READ = 8 * BLOCK_BYTES
 _seen: dict[str, remote.Entry] = {}
 
 
@@ -53,10 +60,9 @@ class RemotePath:
         return self.url
 
     def __truediv__(self, name: str | os.PathLike[str]) -> "RemotePath":
-        if is_url(name):
-            return RemotePath(str(name).rstrip("/"))
-        scheme, _, path = self.url.partition("://")
-        return RemotePath(f"{scheme}://{posixpath.normpath(f'{path}/{os.fspath(name)}')}")
+        scheme, _, host, *parts = self.url.split("/")
+        path = posixpath.normpath("/" + "/".join([*parts, os.fspath(name)]).lstrip("/"))
+        return RemotePath(f"{scheme}//{host}{path}".rstrip("/"))
 
     @property
     def parent(self) -> "RemotePath":
@@ -140,6 +146,21 @@ def absolute(path: PathLike) -> str:
     return own.url if isinstance(own, RemotePath) else os.path.abspath(own)
 
 
+def join(folder: PathLike, name: str) -> AnyPath:
+    """`name` within `folder`, unless it is a URL or an absolute path."""
+    return as_path(name) if is_url(name) or os.path.isabs(name) else as_path(folder) / name
+
+
+def has_remote_files() -> bool:
+    """Whether this process has met any."""
+    return bool(_seen)
+
+
+def was_seen(url: str) -> bool:
+    """Whether this process has listed it or looked it up."""
+    return url.rstrip("/") in _seen
+
+
 def _known(url: str) -> remote.Entry | None:
     return _seen.get(url) or RemotePath(url).entry()
 
@@ -156,10 +177,52 @@ def remote_file(url: str) -> RemoteFile:
     return _remote_file(entry, os.environ.get("PIMM_CACHE"))
 
 
+def known_file(url: str) -> RemoteFile | None:
+    """`remote_file`, if that needs no request."""
+    return remote_file(url) if url in _seen and not _seen[url].is_folder else None
+
+
+def is_cached(span: Span) -> bool:
+    return (file := known_file(span.url)) is not None and all(map(file.touch, file.blocks(span.start, span.stop)))
+
+
+def prefetch_file(url: str) -> None:
+    """Look a file up and fetch its first blocks, in the background."""
+    remote.in_background(lambda: (file := remote_file(url)).fetch(file.blocks(0, _MOST_BYTES_A_READ)))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: RemoteFile) -> None:
+        self.file, self.name, self._position = file, file.entry.url, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.file.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), self.name)
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.file.read(self._position, min(len(target), _MOST_BYTES_A_READ))
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(_MOST_BYTES_A_READ), b""))
+
+
 def open_file(path: PathLike) -> BinaryIO:
     """A seekable binary file. A remote one is read by ranges, through the cache on disk."""
     if isinstance(path, RemotePath) or is_url(path):
-        return io.BufferedReader(RemoteStream(remote_file(str(path))), 2**16)
+        return io.BufferedReader(_Stream(remote_file(str(path))), 2**16)
     return open(path, "rb")
 
 

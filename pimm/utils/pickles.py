@@ -1,13 +1,13 @@
 """Reads pickled arrays, such as some datasets are indexed by, without letting a file run code."""
 
 import pickle
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath, open_file
 from pimm.utils.torch_compat import safe_globals
 
 
@@ -33,25 +33,25 @@ class _ArraysOnly(pickle.Unpickler):
         return self._ALLOWED[f"{module}.{name}"]
 
 
-def read_pickle(path: Path, allow_pickle: bool) -> Any:
+def read_pickle(path: AnyPath, allow_pickle: bool) -> Any:
     """Plain containers and NumPy values, or with `allow_pickle` anything."""
-    with open(path, "rb") as file:
+    with open_file(path) as file:
         try:
             return (pickle.Unpickler if allow_pickle else _ArraysOnly)(file).load()
         except (pickle.UnpicklingError, EOFError) as error:
             raise _refusal(path, str(error)) from None
 
 
-def read_torch_file(path: Path, allow_pickle: bool) -> Any:
+def read_torch_file(path: AnyPath, allow_pickle: bool) -> Any:
     """The same, and tensors, from a file that `torch.save` wrote."""
     try:
-        with safe_globals(numpy_globals()):
-            return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+        with safe_globals(numpy_globals()), open_file(path) as file:
+            return torch.load(file, map_location="cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError:
         raise _refusal(path, "it is damaged, or holds other objects") from None
 
 
-def _refusal(path: Path, reason: str) -> ConfigError:
+def _refusal(path: AnyPath, reason: str) -> ConfigError:
     return ConfigError(
         f"{path} cannot be read as plain values and arrays: {reason}. Loading more could run code. "
         "If you trust the file, give the dataset allow_pickle=True."

@@ -5,6 +5,7 @@ A missing file raises `FileNotFoundError`, and any other failure `StorageError`.
 
 import errno
 import os
+import queue
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -155,3 +156,21 @@ def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> I
     """`map`, on threads, for a function that mostly waits for requests. The first error cancels what has not begun."""
     with ThreadPoolExecutor(CONCURRENCY, "pimm-storage") as pool:
         yield from pool.map(function, items)
+
+
+_tasks: "dict[int, queue.SimpleQueue[Callable[[], object]]]" = {}  # By process, since threads do not fork.
+
+
+def in_background(task: Callable[[], object]) -> None:
+    """Begin to fetch something that will be read later. A failure is left for that reader to meet, and to report."""
+    if os.getpid() not in _tasks:
+        waiting = _tasks.setdefault(os.getpid(), queue.SimpleQueue())
+        for _ in range(CONCURRENCY):  # Daemons, so that no process waits for them at its exit.
+            threading.Thread(target=_serve, args=(waiting,), name="pimm-prefetch", daemon=True).start()
+    _tasks[os.getpid()].put(task)
+
+
+def _serve(waiting: "queue.SimpleQueue[Callable[[], object]]") -> None:
+    while True:
+        with suppress(StorageError, ConfigError, FileNotFoundError):
+            waiting.get()()

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from pimm.datasets import tally
+from pimm.datasets.loading.ahead import ReadAhead
 from pimm.datasets.loading.batches import MicroBatch, Step
 from pimm.datasets.loading.feed import Batching
 from pimm.datasets.loading.order import Order, ShuffledOrder
@@ -43,6 +44,7 @@ class StepFetcher:
             self.order = ShuffledOrder(len(dataset), batching.seed)
         slots = len(self.order)
         self.steps_per_pass = -(-slots // self.size) if batching.packing else max(slots // self.size, 1)
+        self._ahead = ReadAhead()
         self._pass_index = -1
         self._sample_base = self._collate_base = 0
 
@@ -64,6 +66,7 @@ class StepFetcher:
             self._begin_pass(pass_index)
         if batching.packing and number == 0 and batching.ranks.rank == 0:
             batching.packing.begin_pass()
+        self._ahead.advance(self.dataset, self._own_indices, number, self.steps_per_pass)
         first = number * self.size
         slots: Sequence[Any] = self.order.slots(pass_index, first, min(first + self.size, len(self.order)))
         mixed = is_mixed(batching.mix_prob, batching.seed, pass_index, number)
@@ -78,6 +81,15 @@ class StepFetcher:
                 batch.data = merge_pairs(batch.data)
             micro_batches.append(batch)
         return Step(micro_batches, sum(map(len, slots)) if batching.packing else len(slots), tally.collect())
+
+    def _own_indices(self, number: int) -> list[int]:
+        """The samples that this rank will load for a step of the current pass."""
+        first, ranks = number * self.size, self.batching.ranks
+        slots: Sequence[Any] = self.order.slots(self._pass_index, first, min(first + self.size, len(self.order)))
+        parts = self.batching.accumulation * ranks.size
+        shares = (split_evenly(len(slots), parts, part) for part in range(ranks.rank, parts, ranks.size))
+        own = [slots[place] for share in shares for place in share]
+        return list(chain.from_iterable(own)) if self.batching.packing else own
 
     def _begin_pass(self, pass_index: int) -> None:
         self._pass_index = pass_index

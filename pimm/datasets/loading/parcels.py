@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pimm.utils.errors import ConfigError, SampleError, format_error
+from pimm.utils.errors import ConfigError, SampleError, StorageError, format_error
 from pimm.utils.nested import map_leaves
 
 _INLINE_BYTES = 2**17
@@ -25,7 +25,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        for kind in (ConfigError, SampleError):
+        for kind in (ConfigError, SampleError, StorageError):
             if isinstance(error, kind):
                 return cls(kind, str(error), format_error(error))
         return cls(RuntimeError, f"Loading failed in a worker: {type(error).__name__}: {error}", format_error(error))

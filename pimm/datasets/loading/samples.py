@@ -5,7 +5,7 @@ from typing import Any
 
 from pimm.datasets import tally
 from pimm.datasets.protocol import sample_name
-from pimm.utils.errors import ConfigError, SampleError, format_error
+from pimm.utils.errors import ConfigError, SampleError, format_error, raise_storage_error
 from pimm.utils.seeding import derive_seed, seed_at, seed_host
 
 BAD_SAMPLES = "bad_samples"
@@ -19,6 +19,7 @@ def now_loading() -> str:
 
 def report_bad_sample(name: str, error: Exception, allowed: int) -> None:
     """Count a failed load, or raise if none is allowed. The note's first line identifies the sample."""
+    raise_storage_error(error)
     if isinstance(error, ConfigError):
         raise error
     if not allowed:

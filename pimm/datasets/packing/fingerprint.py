@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pimm.utils.fs import RemotePath, file_stamp, is_url, known_file, was_seen
+
 _NAMES_A_PATH = re.compile("path|root|dir|folder|file", re.IGNORECASE)
 _READS_AS_PATH = re.compile(r"/\w|\w/")
 _LONGEST_PATH = 1024
@@ -37,15 +39,6 @@ def fingerprint(*things: Any) -> str:
     return digest.hash.hexdigest()
 
 
-def file_stamp(path: Any) -> tuple[int, int] | None:
-    """Size and time of last change, or None if there is no such file."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_mtime_ns
-
-
 class _Digest:
     def __init__(self) -> None:
         self.hash = hashlib.blake2b(digest_size=16)
@@ -59,6 +52,8 @@ class _Digest:
         """`name` is the attribute or key under which the value was found."""
         if value is None or isinstance(value, int | float | bytes | range | np.generic | np.dtype | torch.dtype):
             self._write(value)
+        elif isinstance(value, RemotePath):
+            self._write(value.url, file_stamp(value))
         elif isinstance(value, str | os.PathLike):
             self._add_text(os.fspath(value), isinstance(value, os.PathLike) or bool(_NAMES_A_PATH.search(name)))
         elif isinstance(value, np.ndarray | torch.Tensor):
@@ -77,6 +72,8 @@ class _Digest:
         self._write(text)
         if len(text) > _LONGEST_PATH or not (may_be_folder or "." in text):
             return
+        if is_url(text):
+            return self._add_url(text)
         path = os.path.expanduser(text)
         if os.path.isfile(path):
             self._write(file_stamp(path))
@@ -88,6 +85,14 @@ class _Digest:
                 self._folders.add(real)
                 folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
                 self._write([(name, file_stamp(os.path.join(folder, name))) for name in sorted(files)])
+
+    def _add_url(self, url: str) -> None:
+        """One that the dataset merely holds, as in a caption, and has never looked up is left alone."""
+        if known_file(url) is not None:
+            self._write(file_stamp(url))
+        elif was_seen(url) and url not in self._folders:
+            self._folders.add(url)
+            self._write(RemotePath(url).entries(recursive=True))
 
     def _add_array(self, array: Any, name: str) -> None:
         self._write(tuple(array.shape), str(array.dtype))

@@ -24,8 +24,8 @@ from pimm.datasets.packing.fingerprint import OpaqueError, fingerprint
 from pimm.datasets.packing.formats import SampleFormat
 from pimm.datasets.protocol import sample_name
 from pimm.utils import comm
-from pimm.utils.cache import cache_dir, write_atomically
-from pimm.utils.errors import ConfigError, SampleError
+from pimm.utils.cache import cache_dir, carry, write_atomically
+from pimm.utils.errors import ConfigError, SampleError, StorageError, raise_storage_error
 from pimm.utils.progress import track
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_host
 
@@ -93,7 +93,8 @@ class _Meter:
             plain = copy.copy(self.dataset)
             plain.transform = _unchanged
             before = {index: self._draw(plain, index, 2) for index in draws}
-        except Exception:  # Without its transform a sample need not be measurable. The bound is then looser.
+        except Exception as error:  # Without its transform a sample need not be measurable. The bound is then looser.
+            raise_storage_error(error)
             return None
         is_bound = all(len(set(before[index])) == 1 and before[index][0] >= max(draws[index]) for index in draws)
         return plain if is_bound else None
@@ -109,7 +110,8 @@ class _Meter:
             return [self._length(dataset, index, draw) for draw in range(draws)]
         except ConfigError:
             raise
-        except Exception:  # Reported by `check_failures`, and by the loader when it meets the sample.
+        except Exception as error:  # Reported by `check_failures`, and by the loader when it meets the sample.
+            raise_storage_error(error)
             return []
 
     def measure(self, index: int) -> tuple[int, int]:
@@ -120,10 +122,10 @@ class _Meter:
         before: list[int] = [] if self.untransformed is None else self._draw(self.untransformed, index, 1)
         return seen, min(bound, before[0]) if before and before[0] >= seen else bound
 
-    def __getitem__(self, indices: Sequence[int]) -> np.ndarray | ConfigError:
+    def __getitem__(self, indices: Sequence[int]) -> np.ndarray | Exception:
         try:
             return np.array([self.measure(index) for index in indices], dtype=np.int64)
-        except ConfigError as error:  # Returned, so that it leaves a worker as it is and reaches every rank.
+        except (ConfigError, StorageError) as error:  # Returned, so that it leaves a worker and reaches every rank.
             return error
         finally:
             tally.collect()
@@ -163,10 +165,10 @@ def _measure_all(meter: _Meter) -> np.ndarray:
     parts: list[Any] = []
     for part in track(loader, len(chunks), f"Measuring {size} samples for packing"):
         parts.append(part)
-        if isinstance(part, ConfigError):
+        if isinstance(part, Exception):
             break
     parts = [part for own in comm.all_gather(parts) for part in own]
-    if error := next((part for part in parts if isinstance(part, ConfigError)), None):
+    if error := next((part for part in parts if isinstance(part, Exception)), None):
         raise error
     return np.concatenate(parts)
 
@@ -180,7 +182,8 @@ def _cache_path(dataset: Any, format: SampleFormat) -> Path | None:
     except OpaqueError as error:
         logger.info(f"Lengths are not cached: the dataset holds {error}. Give it a fingerprint() method to cache them.")
         return None
-    return cache_dir("lengths", f"{key}.v{_FORMAT_VERSION}.npz")
+    carry(path := cache_dir("lengths", f"{key}.v{_FORMAT_VERSION}.npz"))
+    return path
 
 
 def _read_cache(path: Path | None, meter: _Meter) -> np.ndarray | None:

@@ -13,10 +13,11 @@ from torch.utils.data import Dataset
 
 from pimm.datasets import tally
 from pimm.datasets.builder import DATASETS
-from pimm.datasets.points.folders import list_clouds, read_cloud
+from pimm.datasets.points.folders import list_clouds, read_cloud, remote_arrays
 from pimm.datasets.transform import Compose
 from pimm.datasets.transform.points import Sample, set_per_point
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.fs import Span
 
 _TEST_KEYS = ("voxelize", "crop", "post_transform", "aug_transform")
 _WHOLE_CLOUD_KEYS = ("name", "segment", "origin_segment", "inverse")
@@ -103,6 +104,9 @@ class DefaultDataset(Dataset):
 
     def sample_id(self, idx: int) -> str:
         return str(self.data_list[idx % len(self.data_list)])
+
+    def remote_spans(self, idx: int) -> list[Span]:
+        return remote_arrays(self.data_list[idx % len(self.data_list)], self.VALID_ASSETS)
 
     def read_cloud(self, entry: Any) -> Sample:
         """The arrays of one entry of `data_list`."""

@@ -14,20 +14,21 @@ from pimm.datasets.builder import DATASETS
 from pimm.datasets.points.arrays import mapped_labels
 from pimm.datasets.points.defaults import DefaultDataset
 from pimm.datasets.points.fields import Fields, read_fields
-from pimm.datasets.points.folders import file_key, split_path
+from pimm.datasets.points.folders import file_key, find_split
 from pimm.datasets.points.formats import FORMATS, open_cloud
 from pimm.datasets.points.tiles import TiledScan
 from pimm.datasets.transform.points import POINT_KEYS, Sample
 from pimm.utils.cache import cache_dir, write_atomically
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath, Span, as_path, is_url
 
 logger = logging.getLogger("pimm")
 
 
-def list_files(data_root: str, split: str) -> list[Path]:
+def list_files(data_root: str, split: str) -> list[AnyPath]:
     """The cloud files in the folder `<data_root>/<split>`, or that one file."""
-    root = Path(data_root).expanduser()
-    path = root if split == "." and root.is_file() else split_path(data_root, split)
+    root = as_path(data_root)
+    path = root if split == "." and root.is_file() else find_split(data_root, split)
     if path.is_file():
         return [path]
     files = sorted(file for file in path.iterdir() if file.suffix.lower() in FORMATS and file.name[0] != ".")
@@ -37,7 +38,7 @@ def list_files(data_root: str, split: str) -> list[Path]:
 
 
 class _Item(NamedTuple):
-    file: Path
+    file: AnyPath
     tile: int | None
 
     def __str__(self) -> str:
@@ -71,7 +72,7 @@ class PointCloudFiles(DefaultDataset):
         self.fields = dict(fields or {})
         self.label_map = {int(code): int(label) for code, label in (label_map or {}).items()}
         self.tile_points, self.tile_size = tile_points, tile_size
-        self._scans: dict[Path, TiledScan] = {}
+        self._scans: dict[AnyPath, TiledScan] = {}
         super().__init__(split, data_root, **kwargs)
 
     def get_data_list(self) -> list[_Item]:
@@ -88,10 +89,10 @@ class PointCloudFiles(DefaultDataset):
             self._scans[file] = TiledScan(cache_dir("tiles-v1", key), load, self.tile_points, self.tile_size)
         return [_Item(file, tile) for file in files for tile in range(len(self._scans[file]))]
 
-    def _read(self, file: Path) -> dict[str, np.ndarray]:
+    def _read(self, file: AnyPath) -> dict[str, np.ndarray]:
         return read_fields(open_cloud(file), self.fields, ("coord",) if self.test_mode else ("coord", "segment"))
 
-    def _read_for_tiles(self, file: Path) -> dict[str, np.ndarray]:
+    def _read_for_tiles(self, file: AnyPath) -> dict[str, np.ndarray]:
         cloud = self._read(file)
         logger.info(f"Cutting {file} ({len(cloud['coord']):,} points) into tiles, which {cache_dir('tiles-v1')} keeps.")
         return cloud
@@ -102,6 +103,10 @@ class PointCloudFiles(DefaultDataset):
 
     def get_split_name(self, idx: int) -> str:
         return self.data_list[idx % len(self.data_list)].file.parent.name
+
+    def remote_spans(self, idx: int) -> list[Span]:
+        file, tile = self.data_list[idx % len(self.data_list)]
+        return [Span(str(file))] if tile is None and is_url(file) else []
 
     def read_cloud(self, entry: _Item) -> Sample:
         cloud: Sample = self._read(entry.file) if entry.tile is None else self._scans[entry.file].read(entry.tile)

@@ -1,5 +1,6 @@
 """Reads the fields of PLY, LAS, LAZ, NPZ and HDF5 files through their libraries, and writes them again with more."""
 
+import io
 import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pimm.utils.errors import ConfigError, import_extra
+from pimm.utils.errors import ConfigError, import_extra, raise_storage_error
+from pimm.utils.fs import AnyPath, open_file
 
 _RGB = ("red", "green", "blue")
 
@@ -19,8 +21,16 @@ class CloudFile:
 
     names: Sequence[str]
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
+        self._content = None
+        if not isinstance(path, Path):  # Fetched first, since a C library would hide an outage behind its own error.
+            with open_file(path) as file:
+                self._content = file.read()
+
+    def source(self) -> Any:
+        """What a library can open."""
+        return str(self.path) if self._content is None else io.BytesIO(self._content)
 
     def read(self, name: str) -> np.ndarray:
         raise NotImplementedError
@@ -31,11 +41,11 @@ class CloudFile:
 
 
 class PlyFile(CloudFile):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         super().__init__(path)
         self._library = import_extra("plyfile", "points")
         try:
-            self._data = self._library.PlyData.read(str(path))
+            self._data = self._library.PlyData.read(self.source())
         except UnicodeDecodeError as error:
             raise ValueError("its text is not all ASCII, as PLY requires. Look at its header's comments") from error
         self._vertices = self._data["vertex"]
@@ -64,10 +74,10 @@ class LasFile(CloudFile):
     # For each point format without colour, the one that adds it.
     _COLOURED = {0: 2, 1: 3, 4: 5, 6: 7, 9: 10}
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         super().__init__(path)
         self._library = import_extra("laspy", "points")
-        with self._library.open(path) as reader:
+        with self._library.open(self.source()) as reader:
             expected, self._data = reader.header.point_count, reader.read()
         if len(self._data.points) != expected:
             raise ValueError(f"it is cut off after {len(self._data.points)} of {expected} points")
@@ -95,18 +105,18 @@ class LasFile(CloudFile):
 
 
 class NpzFile(CloudFile):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         super().__init__(path)
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(self.source()) as archive:
             self.names = [name.removesuffix(".npy") for name in archive.namelist()]
 
     def read(self, name: str) -> np.ndarray:
-        with np.load(self.path, allow_pickle=False) as arrays:
+        with np.load(self.source(), allow_pickle=False) as arrays:
             return arrays[name]
 
     def write(self, path: Path, prediction: np.ndarray, color: np.ndarray | None) -> None:
         added = {"prediction.npy": prediction} | ({} if color is None else {"color.npy": color})
-        with zipfile.ZipFile(self.path) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target:
+        with zipfile.ZipFile(self.source()) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target:
             for member in source.infolist():
                 if member.filename not in added:
                     target.writestr(member, source.read(member))
@@ -118,11 +128,11 @@ class NpzFile(CloudFile):
 class Hdf5File(CloudFile):
     """A field is a dataset, by its path, or a column of a compound dataset, as in `points/x`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         super().__init__(path)
         self._library = import_extra("h5py", "points")
         self._places: dict[str, tuple[str, Any]] = {}
-        with self._library.File(path, "r") as file:
+        with self._library.File(self.source(), "r") as file:
             file.visititems(self._note)
         self.names = list(self._places)
 
@@ -133,11 +143,12 @@ class Hdf5File(CloudFile):
 
     def read(self, name: str) -> np.ndarray:
         dataset, column = self._places[name]
-        with self._library.File(self.path, "r") as file:
+        with self._library.File(self.source(), "r") as file:
             return np.asarray(file[dataset][column])
 
     def write(self, path: Path, prediction: np.ndarray, color: np.ndarray | None) -> None:
-        shutil.copyfile(self.path, path)
+        with open_file(self.path) as source, open(path, "wb") as copy:
+            shutil.copyfileobj(source, copy)
         with self._library.File(path, "r+") as file:
             for name, values in (("prediction", prediction), ("color", color)):
                 if values is not None:
@@ -157,17 +168,18 @@ FORMATS: dict[str, type[CloudFile]] = {
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: AnyPath) -> Iterator[None]:
     """Names the file in whatever its library raises."""
     try:
         yield
     except (ConfigError, MemoryError):
         raise
     except Exception as error:
+        raise_storage_error(error)
         raise ConfigError(f"{path} cannot be read: {type(error).__name__}: {error}") from error
 
 
-def open_cloud(path: Path) -> CloudFile:
+def open_cloud(path: AnyPath) -> CloudFile:
     if path.suffix.lower() not in FORMATS:
         raise ConfigError(f"{path} is not a cloud file. Those end in {', '.join(FORMATS)}.")
     with reading(path):

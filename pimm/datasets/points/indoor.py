@@ -16,7 +16,7 @@ from pimm.datasets.points.folders import checked_arrays, list_clouds, read_array
 from pimm.datasets.points.labels import AEO_CLASSES, VALID_CLASS_IDS_20, VALID_CLASS_IDS_200
 from pimm.datasets.transform.points import Sample
 from pimm.utils.errors import ConfigError
-from pimm.utils.fs import write_atomically
+from pimm.utils.fs import as_path, write_atomically
 from pimm.utils.pickles import read_torch_file
 
 
@@ -47,7 +47,7 @@ class ScanNetDataset(DefaultDataset):
     ) -> None:
         self.if_color = if_color
         self.lr = None if lr_file is None else read_lines(lr_file)
-        self.la = None if la_file is None else read_torch_file(Path(la_file).expanduser(), allow_pickle)
+        self.la = None if la_file is None else read_torch_file(as_path(la_file), allow_pickle)
         super().__init__(**kwargs)
 
     def get_data_list(self) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.points.defaults import DefaultDataset
+from pimm.datasets.points.folders import local_root
 from pimm.datasets.transform.points import POINT_KEYS, Sample
 from pimm.utils.errors import ConfigError, import_extra
 
@@ -63,7 +64,7 @@ class PILArNetH5Dataset(DefaultDataset):
 
     def get_data_list(self) -> Any:
         """(events, 2): the file's place in `files`, and the event's row in it."""
-        root = Path(self.data_root).expanduser()
+        root = local_root(self.data_root)
         self.files = sorted({file for split in self.splits for file in root.glob(f"*{split}/[!.]*.h5")})
         if not self.files:
             raise ConfigError(f"No file matches {root}/*{self.splits[0]}/*.h5. Set data_root, or ${self._variable}.")

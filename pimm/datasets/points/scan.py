@@ -13,6 +13,7 @@ from pimm.datasets.points.formats import open_cloud
 from pimm.datasets.points.tiles import cut_tiles
 from pimm.datasets.transform.points import POINT_KEYS, Sample
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath
 from pimm.utils.registry import type_name
 
 _UNPREDICTED_KEYS = ("segment", "origin_segment", "inverse", "name")
@@ -21,7 +22,7 @@ _UNPREDICTED_KEYS = ("segment", "origin_segment", "inverse", "name")
 class Scan(DefaultDataset):
     """The tiles of `path` as test items. `like` is the config of a dataset, whose transforms and tiles it takes."""
 
-    def __init__(self, path: Path, like: Mapping[str, Any], fields: Fields, tile_points: int | None) -> None:
+    def __init__(self, path: AnyPath, like: Mapping[str, Any], fields: Fields, tile_points: int | None) -> None:
         self.file = open_cloud(path)
         self.cloud = read_fields(self.file, {**(like.get("fields") or {}), **fields, "segment": None, "instance": None})
         self.tiles = cut_tiles(self.cloud["coord"], tile_points or like.get("tile_points"), like.get("tile_size"))

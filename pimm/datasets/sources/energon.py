@@ -4,18 +4,18 @@ import logging
 import os
 import runpy
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.multimodal.samples import RAW_SAMPLE_TYPES
 from pimm.datasets.sources.fields import SampleBuilder
-from pimm.datasets.sources.files import expand_braces
+from pimm.datasets.sources.files import cached_copy, expand_braces
 from pimm.datasets.sources.local_order import blend_draws
 from pimm.datasets.sources.metadataset import Leaf, entry_of, find_leaves, read_mapping, take_subsets
 from pimm.datasets.sources.shard import Shard, sample_key
 from pimm.datasets.sources.shards import ShardPart, ShardSource, index_shards
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath, absolute, as_path, is_url, join, list_files
 
 logger = logging.getLogger("pimm")
 
@@ -40,7 +40,7 @@ class EnergonDataset(ShardSource):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        leaves = find_leaves(Leaf(Path(path).expanduser().absolute(), split))
+        leaves = find_leaves(Leaf(as_path(path).absolute(), split))
         sources = []
         for leaf in leaves:
             if not (leaf.path / ".nv-meta").is_dir():
@@ -85,6 +85,8 @@ class _ScriptLoader:
     def __init__(self, target: str) -> None:
         file, _, name = target.partition(".py:")
         self.file, self.name = (f"{file}.py", name) if name else (target, "sample_loader")
+        if is_url(self.file) and (script := as_path(self.file)).is_file():
+            self.file = cached_copy(self.file, "py", lambda copy: copy.write(script.read_bytes()))
         if not os.path.isfile(self.file) or self.name not in self._names():
             raise ConfigError(f"there is no function {self.name} in {self.file}.")
 
@@ -111,7 +113,9 @@ def _parts(leaf: Leaf, builder: SampleBuilder) -> list[ShardPart]:
     excluded = set(_names(entry_of(splits, "exclude", list, file) if splits.get("exclude") else [], file))
     names = [name for name in listed if name not in excluded]
     with_exclusions = {name[:at] for name in excluded for at, character in enumerate(name) if character == "/"}
-    shards = index_shards([os.path.normpath(leaf.path / name) for name in names])
+    for folder in {join(leaf.path, name).parent for name in names} if is_url(leaf.path) else ():
+        list_files(folder)  # One request tells the sizes and versions of a thousand shards.
+    shards = index_shards([absolute(join(leaf.path, name)) for name in names])
     totals = [_count(name, shard, counts, info) for name, shard in zip(names, shards, strict=True)]
     kept, parts, start = take_subsets(leaf.subsets, sum(totals)), [], 0
     for name, shard, total in zip(names, shards, totals, strict=True):
@@ -123,14 +127,14 @@ def _parts(leaf: Leaf, builder: SampleBuilder) -> list[ShardPart]:
     return parts
 
 
-def _count(name: str, shard: Shard, counts: dict[str, Any], info: Path) -> int:
+def _count(name: str, shard: Shard, counts: dict[str, Any], info: AnyPath) -> int:
     """What the shard holds now. It may differ from the metadata through damage, which reading will name."""
     if entry_of(counts, name, int, info) != shard.samples:
         logger.warning(f"{info} counts {counts[name]} samples in {name}, but it holds {shard.samples}. Those are used.")
     return shard.samples
 
 
-def _names(patterns: list[Any], file: Path) -> list[str]:
+def _names(patterns: list[Any], file: AnyPath) -> list[str]:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ConfigError(f"{file}: shards must be listed by their paths.")
     return [name for pattern in patterns for name in expand_braces(pattern)]

@@ -7,18 +7,21 @@ import hashlib
 import logging
 import lzma
 import os
+import re
 import secrets
 import shutil
 import zlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pimm.datasets.packing.fingerprint import file_stamp
 from pimm.datasets.sources.decoding import IMAGE_EXTENSIONS
-from pimm.utils.cache import cache_dir
+from pimm.utils import remote
+from pimm.utils.cache import cache_dir, carry
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import RemotePath, absolute, as_path, file_stamp, is_url, open_file
 
 logger = logging.getLogger("pimm")
 
@@ -45,22 +48,47 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def find_files(patterns: Any, extensions: tuple[str, ...], argument: str) -> list[str]:
-    """Absolute paths, in the order given. A folder stands for the files in it that have one of `extensions`."""
+    """Absolute paths or URLs, in the order given. A folder stands for the files in it that have one of `extensions`."""
     entries: Iterable[Any] = patterns if isinstance(patterns, list | tuple) else [patterns]
     paths: list[str] = []
     for entry in entries:
-        if not isinstance(entry, str | os.PathLike) or "://" in str(entry) or str(entry).startswith("pipe:"):
-            raise ConfigError(f"{argument}={entry!r} must be a local path. Mount or download remote data first.")
+        if not isinstance(entry, str | os.PathLike) or str(entry).startswith("pipe:"):
+            raise ConfigError(f"{argument}={entry!r} must be a local path or a URL, such as s3://bucket/data.")
         pattern = os.path.expanduser(entry)
-        for name in [pattern] if os.path.exists(pattern) else expand_braces(pattern):
-            found = _in_folder(name, extensions, argument) if os.path.isdir(name) else _matching(name)
+        names = [pattern] if os.path.exists(pattern) else expand_braces(pattern)
+        search = partial(_search, extensions=extensions, argument=argument)
+        for name, found in zip(names, (remote.concurrently if is_url(pattern) else map)(search, names), strict=True):
             if not found:
                 kinds = " or ".join(kind for kind in extensions if kind.count(".") == 1 and kind != ".tgz")
-                raise ConfigError(f"{argument}: found no {kinds} file at {os.path.abspath(name)}.")
-            paths += map(os.path.abspath, found)
+                raise ConfigError(f"{argument}: found no {kinds} file at {absolute(name)}.")
+            paths += map(absolute, found)
     if not paths:
         raise ConfigError(f"{argument}={patterns!r} names no file.")
     return paths
+
+
+def _search(name: str, extensions: tuple[str, ...], argument: str) -> list[str]:
+    if not isinstance(path := as_path(name), RemotePath):
+        if not os.path.isdir(name):
+            return _matching(name)
+        return _in_folder(name, {own: os.path.isdir(f"{name}/{own}") for own in os.listdir(name)}, extensions, argument)
+    if (entry := path.entry()) is None:
+        return _matching_remote(path.url)
+    if not entry.is_folder:
+        return [path.url]
+    is_folder = {RemotePath(own.url).name: own.is_folder for own in path.entries()}
+    return _in_folder(path.url, is_folder, extensions, argument)
+
+
+def _matching_remote(pattern: str) -> list[str]:
+    from fsspec.utils import glob_translate
+
+    if not (parts := re.fullmatch(r"(.+?://[^/]*(?:/[^/*?[]*)*)/(.*[*?[].*)", pattern)):
+        return []
+    root, rest = parts.groups()
+    matches = re.compile(glob_translate(rest)).match
+    files = RemotePath(root).entries(recursive="/" in rest or "**" in rest)
+    return [file.url for file in files if not file.is_folder and matches(file.url.removeprefix(f"{root}/"))]
 
 
 def _matching(pattern: str) -> list[str]:
@@ -72,9 +100,9 @@ def _matching(pattern: str) -> list[str]:
     return sorted(glob.glob(os.path.join(glob.escape(str(root)), path.relative_to(root)), recursive=True))
 
 
-def _in_folder(folder: str, extensions: tuple[str, ...], argument: str) -> list[str]:
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    taken = [name for name in names if name.lower().endswith(extensions) and not os.path.isdir(f"{folder}/{name}")]
+def _in_folder(folder: str, is_folder: dict[str, bool], extensions: tuple[str, ...], argument: str) -> list[str]:
+    names = sorted(name for name in is_folder if not name.startswith("."))
+    taken = [name for name in names if name.lower().endswith(extensions) and not is_folder[name]]
     expected = {*taken, *(f"{name}.idx" for name in taken)}
     if twins := [name for name in taken if os.path.splitext(name)[0] in expected]:
         # Whoever unpacks a file beside itself does not mean to train on it twice.
@@ -94,26 +122,33 @@ def cached_copy(path: str, kind: str, write: Callable[[BinaryIO], object]) -> st
     digest = hashlib.blake2b(ascii((path, file_stamp(path))).encode(), digest_size=16).hexdigest()
     copy = cache_dir("copies", f"{digest}.v{_COPY_VERSION}.{kind}")
     if not copy.exists():
-        partial = copy.with_name(f".{copy.name}.{secrets.token_hex(4)}")
+        scratch = copy.with_name(f".{copy.name}.{secrets.token_hex(4)}")
         try:
             copy.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with open(partial, "wb") as file:
+                with open(scratch, "wb") as file:
                     write(file)
                     file.flush()
                     os.fsync(file.fileno())
-                partial.replace(copy)
+                scratch.replace(copy)
             finally:
-                partial.unlink(missing_ok=True)
+                scratch.unlink(missing_ok=True)
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             remedy = " Set PIMM_CACHE to a folder with room." if getattr(error, "errno", None) else ""
             raise ConfigError(f"cannot unpack {path} into {copy.parent}: {error}.{remedy}") from error
     return str(copy)
 
 
+def remote_index(url: str, kind: str) -> Path:
+    """Where the index of this version of a remote file is cached. A run at a URL takes it along."""
+    digest = hashlib.blake2b(ascii((url, file_stamp(url))).encode(), digest_size=16).hexdigest()
+    carry(path := cache_dir("indexes", f"{digest}.{kind}"))
+    return path
+
+
 def unpacked(path: str) -> str:
     """`path` itself or, if it is compressed with gzip, bzip2 or xz, its unpacked copy."""
-    with open(path, "rb") as file:
+    with open_file(path) as file:
         start = file.read(262)
     if start[257:] == b"ustar":  # A plain tar, whose first name may begin with anything.
         return path
@@ -122,7 +157,7 @@ def unpacked(path: str) -> str:
     opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
 
     def write(copy: BinaryIO) -> None:
-        with opener(path, "rb") as source:  # type: ignore[misc]
+        with open_file(path) as packed, opener(packed, "rb") as source:  # type: ignore[misc]
             shutil.copyfileobj(source, copy, 2**20)
 
     return path if opener is None else cached_copy(path, "unpacked", write)

@@ -5,10 +5,10 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.fs import AnyPath, join
 from pimm.utils.text import decode_text
 
 _BLENDS = ("blend", "datasets", "blend_epochized")  # "datasets" is the first version's word for "blend".
@@ -21,7 +21,7 @@ _KEYS = ("path", "subset", "weight", "repetitions", *_BLENDS, *_SETTINGS, *_WITH
 class Leaf:
     """One prepared dataset. `subsets` are ranges to take of it, one after another."""
 
-    path: Path
+    path: AnyPath
     split_part: str
     dataset_config: str = "dataset.yaml"
     split_config: str = "split.yaml"
@@ -30,7 +30,7 @@ class Leaf:
     subsets: tuple[Any, ...] = ()
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: AnyPath) -> dict[str, Any]:
     """A YAML or JSON file that holds a mapping. No tag in it can run code."""
     import yaml
 
@@ -44,7 +44,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
-def entry_of(mapping: Mapping[str, Any], key: str, kind: Any, file: Path) -> Any:
+def entry_of(mapping: Mapping[str, Any], key: str, kind: Any, file: AnyPath) -> Any:
     """`mapping[key]`, which must be there and of this `kind`."""
     if key not in mapping:
         raise ConfigError(f"{file} has no {key!r}. It has: {', '.join(map(str, mapping)) or 'nothing'}.")
@@ -53,7 +53,7 @@ def entry_of(mapping: Mapping[str, Any], key: str, kind: Any, file: Path) -> Any
     return mapping[key]
 
 
-def find_leaves(start: Leaf, parents: tuple[Path, ...] = ()) -> list[Leaf]:
+def find_leaves(start: Leaf, parents: tuple[AnyPath, ...] = ()) -> list[Leaf]:
     """The datasets under `start.path`, a dataset's folder or a metadataset's file, with their overall weights."""
     file = start.path
     if file.is_dir():
@@ -69,7 +69,7 @@ def find_leaves(start: Leaf, parents: tuple[Path, ...] = ()) -> list[Leaf]:
     return _walk(node, start, file, (*parents, file.resolve()))
 
 
-def _walk(node: Any, leaf: Leaf, file: Path, parents: tuple[Path, ...]) -> list[Leaf]:
+def _walk(node: Any, leaf: Leaf, file: AnyPath, parents: tuple[AnyPath, ...]) -> list[Leaf]:
     if not isinstance(node, dict):
         raise ConfigError(f"{file}: each entry of a blend must be a mapping with a path.")
     if unknown := [key for key in node if key not in _KEYS]:
@@ -80,7 +80,7 @@ def _walk(node: Any, leaf: Leaf, file: Path, parents: tuple[Path, ...]) -> list[
         leaf = replace(leaf, subsets=(bounds, *leaf.subsets))
     kind = next((key for key in _BLENDS if key in node), None)
     if kind is None:
-        return find_leaves(replace(leaf, path=file.parent / entry_of(node, "path", str, file)), parents)
+        return find_leaves(replace(leaf, path=join(file.parent, entry_of(node, "path", str, file))), parents)
     name, other = ("repetitions", "weight") if kind == "blend_epochized" else ("weight", "repetitions")
     entries = entry_of(node, kind, list, file)
     if getattr(leaf, other) is not None or any(isinstance(entry, dict) and other in entry for entry in entries):
@@ -97,7 +97,7 @@ def _walk(node: Any, leaf: Leaf, file: Path, parents: tuple[Path, ...]) -> list[
     return [found for entry, share in pairs for found in _walk(entry, replace(leaf, **share), file, parents)]
 
 
-def _share(entry: Any, name: str, file: Path) -> float:
+def _share(entry: Any, name: str, file: AnyPath) -> float:
     value = entry.get(name, 1) if isinstance(entry, dict) else 1
     try:
         if 0 <= (share := float(value)) < math.inf:  # YAML reads 1e-3 as text.

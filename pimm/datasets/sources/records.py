@@ -4,18 +4,21 @@ import io
 import json
 import os
 import shutil
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from pimm.datasets.packing.fingerprint import file_stamp
 from pimm.datasets.sources.decoding import Limits, decode_json
-from pimm.datasets.sources.files import cached_copy, unpacked
+from pimm.datasets.sources.files import cached_copy, remote_index, unpacked
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import Span, file_size, file_stamp, is_url, open_file, remote_file, write_atomically
 from pimm.utils.text import decode_text
 
 _CHUNK = 2**20
+_INDEX_VERSION = 1
 _BLANK = b" \t\r\n\x1a\xef\xbb\xbf"  # With the old end-of-file mark, and the bytes of a BOM.
 _OTHER, _QUOTE, _COMMA, _OPENS, _CLOSES = range(5)
 _KINDS = np.zeros(256, np.uint8)
@@ -28,18 +31,36 @@ class RecordFile:
     def __init__(self, path: str, limits: Limits) -> None:
         self.path, self.limits, self.stamp = path, limits, file_stamp(path)
         try:
-            self._plain = self._plain_copy()
-            edges = self._list_edges()
-            self.is_list = edges is not None
-            self._numbers, self._starts, self._stops = self._index(self._line_edges() if edges is None else edges)
+            if is_url(path):
+                self._index_remote()
+            else:
+                self._build_index()
         except ConfigError:
             raise
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
 
+    def _build_index(self) -> None:
+        self._plain = self._plain_copy()
+        edges = self._list_edges()
+        self.is_list = edges is not None
+        self._numbers, self._starts, self._stops = self._index(self._line_edges() if edges is None else edges)
+
+    def _index_remote(self) -> None:
+        """Building it reads the whole file, so it is cached."""
+        cached = remote_index(self.path, f"v{_INDEX_VERSION}.npz")
+        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(cached) as arrays:
+            self._numbers, self._starts, self._stops = arrays["records"]
+            self.is_list, self._plain = bool(arrays["is_list"]), self.path if arrays["is_plain"] else self._plain_copy()
+            return
+        self._build_index()
+        records, content = np.stack([self._numbers, self._starts, self._stops]), io.BytesIO()
+        np.savez(content, records=records, is_list=self.is_list, is_plain=self._plain == self.path)
+        write_atomically(cached, content.getvalue())
+
     def _plain_copy(self) -> str:
         path = unpacked(self.path)
-        with open(path, "rb") as file:
+        with open_file(path) as file:
             head = file.read(_CHUNK)
         encoding = json.detect_encoding(head)
         if encoding.startswith("utf-8") and (b"\n" in head or b"\r" not in head):
@@ -47,7 +68,7 @@ class RecordFile:
 
         def write(copy: BinaryIO) -> None:
             target = io.TextIOWrapper(copy, "utf-8", "surrogateescape", "\n")
-            with open(path, encoding=encoding, errors="surrogateescape") as source:
+            with io.TextIOWrapper(open_file(path), encoding, "surrogateescape") as source:
                 shutil.copyfileobj(source, target)
             target.detach()
 
@@ -58,6 +79,8 @@ class RecordFile:
             raise ValueError("the file has changed since the run started")
         if self._plain != self.path and not os.path.exists(self._plain):  # Someone cleared the cache during the run.
             self._plain = self._plain_copy()
+        if is_url(self._plain):
+            return remote_file(self._plain).read(offset, size)
         with open(self._plain, "rb", buffering=0) as file:
             return os.pread(file.fileno(), size, offset)
 
@@ -71,7 +94,7 @@ class RecordFile:
 
     def _line_edges(self) -> np.ndarray:
         ends = [offset + np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) for offset, data in self._chunks()]
-        return np.concatenate([[-1], *ends, [os.path.getsize(self._plain)]])
+        return np.concatenate([[-1], *ends, [file_size(self._plain)]])
 
     def _list_edges(self) -> np.ndarray | None:
         """The places of a list's brackets and of the commas between its records, or None for JSON Lines."""
@@ -134,6 +157,9 @@ class RecordFile:
     def place(self, number: int) -> str:
         """`file:line`, or `file[index]` in a list."""
         return f"{self.path}[{number}]" if self.is_list else f"{self.path}:{self._numbers[number] + 1}"
+
+    def spans(self, number: int) -> list[Span]:
+        return [Span(self._plain, int(self._starts[number]), int(self._stops[number]))] if is_url(self._plain) else []
 
     def record(self, number: int) -> Any:
         start, size = int(self._starts[number]), int(self._stops[number] - self._starts[number])

@@ -11,17 +11,20 @@ import logging
 import os
 import resource
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from pimm.datasets.packing.fingerprint import file_stamp
 from pimm.datasets.sources import tar
 from pimm.datasets.sources.decoding import Limits
-from pimm.datasets.sources.files import unpacked
+from pimm.datasets.sources.files import remote_index, unpacked
+from pimm.utils.blocks import RemoteFile
 from pimm.utils.cache import cache_dir, write_atomically
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import Span, as_path, file_stamp, is_url, remote_file
 
 logger = logging.getLogger("pimm")
 
@@ -32,10 +35,10 @@ _ONE_READ_BYTES = 2**24
 
 
 class Shard(NamedTuple):
-    """`offsets` is the index file or, where none could be written, its content. `stamp` is size and time."""
+    """`offsets` is the index file or, where none could be written, its content. `stamp` is size and version."""
 
     path: str
-    stamp: tuple[int, int]
+    stamp: tuple[int, int | str]
     offsets: str | bytes
     samples: int
 
@@ -78,7 +81,9 @@ class _File:
 
 
 def index_shard(path: str) -> Shard:
-    """Find or build the index of the shard at an absolute `path`."""
+    """Find or build the index of the shard at an absolute `path` or a URL."""
+    if is_url(path):
+        return _index_remote(path)
     if not os.path.isfile(path):
         raise ConfigError(f"there is no shard {path}.")
     status = os.stat(path)
@@ -89,16 +94,46 @@ def index_shard(path: str) -> Shard:
     for place in (str(cached), f"{path}.idx"):
         if (index := _read_index(place)) is not None and _fits(index, file):
             return Shard(path, stamp, place, len(index))
-    entries = _build_index(file)
+    return _keep(path, stamp, cached, _build_index(file).tobytes())
+
+
+def _index_remote(url: str) -> Shard:
+    """A cached index is trusted, since it is filed under the shard's version. Energon's is checked once, and cached."""
+    if (stamp := file_stamp(url)) is None:
+        raise ConfigError(f"there is no shard {url}.")
+    cached = remote_index(url, f"v{_INDEX_VERSION}.idx")
+    if (index := _read_index(str(cached))) is not None and index.is_whole:
+        return Shard(url, stamp, str(cached), len(index))
+    if _is_plain_url(url) and unpacked(url) != url:
+        raise ConfigError(f"{url} is compressed. Give it a name that says so, such as .tar.gz, or unpack it.")
+    file = _open_plain(url)
+    with suppress(FileNotFoundError):
+        if (index := _read_index(entries := as_path(f"{url}.idx").read_bytes())) is not None and _fits(index, file):
+            return _keep(url, stamp, cached, entries)
+    return _keep(url, stamp, cached, _build_index(file).tobytes())
+
+
+def _is_plain_url(path: str) -> bool:
+    """Told by the name, which spares every worker a request for the start of every shard."""
+    return is_url(path) and path.lower().endswith(".tar")
+
+
+def _open_plain(path: str) -> _File | RemoteFile:
+    plain = path if _is_plain_url(path) else unpacked(path)
+    return remote_file(plain) if is_url(plain) else _File(plain)
+
+
+def _keep(path: str, stamp: tuple[int, int | str], cached: Path, entries: bytes) -> Shard:
+    samples = len(_Index(np.frombuffer(entries, dtype="<u8")))
     try:
-        write_atomically(cached, entries.tobytes())
+        write_atomically(cached, entries)
     except OSError as error:
         _warn_once(f"Shard indexes are not cached: {error.strerror}. Set PIMM_CACHE to a folder that can be written.")
-        return Shard(path, stamp, entries.tobytes(), len(_Index(entries)))
-    return Shard(path, stamp, str(cached), len(_Index(entries)))
+        return Shard(path, stamp, entries, samples)
+    return Shard(path, stamp, str(cached), samples)
 
 
-def _build_index(file: _File) -> np.ndarray:
+def _build_index(file: _File | RemoteFile) -> np.ndarray:
     offsets, owners = tar.sample_starts(file.read, file.size)
     scattered = [] if owners == list(range(len(owners))) else [int(_SCATTERED), *owners]
     return np.array([*offsets, *scattered], dtype="<u8")
@@ -119,7 +154,7 @@ def _read_index(index: str | bytes) -> _Index | None:
         return None
 
 
-def _fits(index: _Index, file: _File) -> bool:
+def _fits(index: _Index, file: _File | RemoteFile) -> bool:
     """Whether the offsets rise, and end where the shard's samples do. A rewritten shard's index does not."""
     offsets, end = index.offsets, int(index.offsets[-1])
     if not index.is_whole or end > file.size or (offsets[1:] < offsets[:-1]).any():
@@ -128,10 +163,10 @@ def _fits(index: _Index, file: _File) -> bool:
     return not any(member.is_damaged or tar.split_name(member.name) for member in rest)
 
 
-_open_files: dict[Shard, _File] = {}
+_open_files: dict[Shard, _File | RemoteFile] = {}
 
 
-def _open(shard: Shard) -> _File:
+def _open(shard: Shard) -> _File | RemoteFile:
     """The latest shards stay open, on a small share of the descriptors that the process may have."""
     if (file := _open_files.get(shard)) is None:
         if file_stamp(shard.path) != shard.stamp:
@@ -140,7 +175,7 @@ def _open(shard: Shard) -> _File:
         kept = min(limit // 8, _HELD_INDEXES) if limit > 0 else _HELD_INDEXES
         for oldest in list(_open_files)[: -max(kept, 1)]:
             _open_files.pop(oldest, None)
-        file = _open_files[shard] = _File(unpacked(shard.path))
+        file = _open_files[shard] = _open_plain(shard.path)
     return file
 
 
@@ -152,7 +187,7 @@ def _index_of(shard: Shard) -> _Index:
     return index
 
 
-def _members(file: _File, start: int, stop: int) -> Iterator[tuple[tar.Member, tar.Read]]:
+def _members(file: _File | RemoteFile, start: int, stop: int) -> Iterator[tuple[tar.Member, tar.Read]]:
     """The members between two offsets, each with a way to read it. A short stretch takes one read in all."""
     read = file.read
     if stop - start <= _ONE_READ_BYTES:
@@ -188,6 +223,12 @@ def read_sample(
         start, stop = stretches[0]
         raise ValueError("the shard is cut short: it has no end mark" if start == stop else "it holds no file")
     return key, parts
+
+
+def sample_spans(shard: Shard, number: int) -> list[Span]:
+    """The remote bytes of a sample."""
+    stretches = _index_of(shard).stretches(number) if _is_plain_url(shard.path) else []
+    return [Span(shard.path, start, stop) for start, stop in stretches]
 
 
 def sample_key(shard: Shard, number: int) -> str:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.sources.fields import SampleBuilder
 from pimm.datasets.sources.files import find_files, with_compressions
-from pimm.datasets.sources.shard import Shard, index_shard, read_sample, sample_key
+from pimm.datasets.sources.shard import Shard, index_shard, read_sample, sample_key, sample_spans
 from pimm.datasets.sources.source import BlockShuffled, unreadable
-from pimm.utils import comm
+from pimm.utils import comm, remote
+from pimm.utils.fs import Span, is_url
 from pimm.utils.progress import track
 
 _EXTENSIONS = (*with_compressions(".tar"), ".tgz")
@@ -40,6 +41,11 @@ class ShardSource(BlockShuffled):
             return sample
         except (OSError, ValueError) as error:
             raise unreadable(self.sample_id(index), error) from error
+
+    def remote_spans(self, index: int) -> list[Span]:
+        part, place = self.locate(index)
+        shard, numbers, _ = self.parts[part]
+        return sample_spans(shard, numbers[place])
 
     def sample_id(self, index: int) -> str:
         """`<shard>/<key>`, as Energon's `exclude` spells it."""
@@ -79,5 +85,6 @@ class WebDatasetShards(ShardSource):
 def index_shards(paths: Sequence[str]) -> list[Shard]:
     """Each rank starts at another shard, so that ranks with one cache share the building of indexes."""
     first = len(paths) * comm.get_rank() // comm.get_world_size()
-    turned = [index_shard(path) for path in track([*paths[first:], *paths[:first]], len(paths), "Indexing shards")]
+    shards = (remote.concurrently if any(map(is_url, paths)) else map)(index_shard, [*paths[first:], *paths[:first]])
+    turned = list(track(shards, len(paths), "Indexing shards"))
     return turned[len(paths) - first :] + turned[: len(paths) - first]

@@ -12,7 +12,7 @@ from pimm.datasets.protocol import CompositeDataset
 from pimm.datasets.sources.decoding import image_sizes_only
 from pimm.datasets.sources.local_order import LocalOrder, blend_draws
 from pimm.datasets.transform.compose import Compose
-from pimm.utils.errors import ConfigError
+from pimm.utils.errors import ConfigError, StorageError
 
 
 class DamagedSampleError(ValueError):
@@ -23,8 +23,8 @@ def unreadable(place: str, error: BaseException) -> Exception:
     """What to raise when reading the sample at `place` has failed. The machine's limits are no fault of the sample."""
     cause: BaseException | None = error
     while cause is not None:
-        if isinstance(cause, ConfigError):
-            return ConfigError(str(cause))
+        if isinstance(cause, ConfigError | StorageError):
+            return (ConfigError if isinstance(cause, ConfigError) else StorageError)(str(cause))
         if getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE):
             return ConfigError(f"No file descriptor is left to read {place} with. Raise the limit with `ulimit -n`.")
         cause = cause.__cause__

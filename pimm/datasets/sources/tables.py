@@ -3,12 +3,15 @@
 import json
 import os
 import re
+from bisect import bisect_right
+from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, BinaryIO
 
-from pimm.datasets.packing.fingerprint import file_stamp
 from pimm.datasets.sources.files import cached_copy
-from pimm.utils.errors import ConfigError, import_extra
+from pimm.utils.errors import ConfigError, import_extra, raise_storage_error
+from pimm.utils.fs import Span, file_stamp, is_url, open_file, remote_file
 
 _ROWS_AT_ONCE = 256
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*")
@@ -49,9 +52,63 @@ def _mapped(path: str, stamp: Any) -> Any:
         raise ConfigError(f"cannot read {path}: {error}") from error
 
 
+class RemoteParquetRecords:
+    """Only the footer is read at first. A row group is unpacked into the bounded cache when a row of it is wanted."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.stamp = path, file_stamp(path)
+        try:
+            with open_file(path) as file:
+                self._metadata = import_extra("pyarrow.parquet", "hf").read_metadata(file)
+        except import_extra("pyarrow", "hf").ArrowException as error:
+            raise_storage_error(error)
+            raise ConfigError(f"cannot read {path}: {error}") from error
+        groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
+        self._firsts = list(accumulate((group.num_rows for group in groups), initial=0))
+        self._spans = [self._span(group) for group in groups]
+
+    def _span(self, group: Any) -> Span:
+        columns = [group.column(column) for column in range(group.num_columns)]
+        start = min(column.dictionary_page_offset or column.data_page_offset for column in columns)
+        return Span(self.path, start, start + sum(column.total_compressed_size for column in columns))
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def place(self, number: int) -> str:
+        return f"{self.path}[{number}]"
+
+    def spans(self, number: int) -> list[Span]:
+        group = bisect_right(self._firsts, number) - 1
+        return [] if remote_file(self.path).touch(f"group{group}") else [self._spans[group]]
+
+    def record(self, number: int) -> Any:
+        group = bisect_right(self._firsts, number) - 1
+        while True:
+            path = remote_file(self.path).derived(f"group{group}", lambda: self._unpack(group))
+            with suppress(FileNotFoundError):  # Evicted just now.
+                return _first_row(_mapped_group(str(path)).slice(number - self._firsts[group], 1))
+
+    def _unpack(self, group: int) -> Any:
+        arrow, parquet = import_extra("pyarrow", "hf"), import_extra("pyarrow.parquet", "hf")
+        with open_file(self.path) as file:
+            source = parquet.ParquetFile(file, metadata=self._metadata, pre_buffer=False)
+            table, content = source.read_row_group(group, use_threads=False), arrow.BufferOutputStream()
+        with arrow.ipc.new_stream(content, table.schema) as target:
+            target.write_table(table)
+        return content.getvalue()
+
+
+@lru_cache(maxsize=64)  # Few, since a map keeps the disk space of a file that has been evicted.
+def _mapped_group(path: str) -> Any:
+    arrow = import_extra("pyarrow", "hf")
+    with arrow.memory_map(path) as file:
+        return arrow.ipc.open_stream(file).read_all()
+
+
 def names_a_dataset(path: Any, extensions: tuple[str, ...]) -> bool:
     """Whether `path` is for the `datasets` library: a folder that it saved, a dataset's clone, or a name on the Hub."""
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or is_url(path):
         return False
     name = os.path.expanduser(path)
     if not os.path.isdir(name):
