@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 
 NAMES = (
+    *("segmentation_job", "chat_job", "video_job"),
     *("step", "loader", "startup", "ranks", "checkpoint", "validation", "ema", "transforms", "ptv3"),
     *("packing", "packed_training", "fine_tuning", "shards", "clips", "replay", "report", "growth", "crash"),
 )

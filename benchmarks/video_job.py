@@ -2,23 +2,19 @@
 
 The model is a small Wan pipeline with random weights, trained with LoRA and fused AdamW on clips with a random start.
 pimm logs every step to the console, JSONL and TensorBoard, and saves a checkpoint in every round. The loops do neither.
-Each rival is a process that loads its own data, so that all of its work is on its clock. They take turns step by step,
-and what a rival's threads compute during the others' turns is added to its time.
 """
 
 import argparse
-import gc
-import multiprocessing
 import os
 import random
-import time
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks.footage import plain_clip, write_video
-from benchmarks.harness import compare, quiet_folder, report
+from benchmarks.harness import quiet_folder, report
+from benchmarks.slices import logging_hooks, race
 
 FRAMES, BATCH, FILES = 9, 1, 4
 LORA = dict(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
@@ -45,29 +41,23 @@ def write_job(folder, width):
         write_video(f"{folder}/videos/{number}.mp4", 100, 180, 320, number)
 
 
-def run_pimm(folder, args, end_step, cache=()):
-    from pimm import HookBase
+def run_pimm(folder, args, run, end_step, cache=()):
     from pimm.config import make_config
     from pimm.engines.train import build_trainer
 
-    class Clock(HookBase):
-        def after_step(self):
-            end_step()
-
+    os.environ["PIMM_CACHE"] = f"{run}/cache"
     sizes = dict(num_video_frames=FRAMES, height=args.side, width=args.side)
     clips = dict(type="VideoFiles", path=f"{folder}/videos", **sizes, clips_per_video=1000)
     if cache:
         clips |= dict(cache=cache, random_start=False, clips_per_video=8)
-    hooks = [dict(type="IterationTimer"), dict(type="InformationWriter"), dict(type=Clock)]
-    with quiet_folder() as run:
-        settings = dict(save_path=f"{run}/run", seed=0, max_iter=10**6, batch_size=BATCH, num_worker=0, clip_grad=1.0)
-        parts = dict(
-            model=dict(type="DiffusersDenoiser", pretrained=f"{folder}/wan", lora=LORA),
-            optimizer=dict(type="AdamW", **OPTIMIZER),
-            data=dict(train=clips),
-            hooks=[*hooks, dict(type="CheckpointSaver", every_n_steps=args.steps)],
-        )
-        build_trainer(make_config(settings | parts | dict(device="cpu"))).train()
+    settings = dict(save_path=f"{run}/run", seed=0, max_iter=10**6, batch_size=BATCH, num_worker=0, clip_grad=1.0)
+    parts = dict(
+        model=dict(type="DiffusersDenoiser", pretrained=f"{folder}/wan", lora=LORA),
+        optimizer=dict(type="AdamW", **OPTIMIZER),
+        data=dict(train=clips),
+        hooks=logging_hooks(lambda _: end_step(), args.steps),
+    )
+    build_trainer(make_config(settings | parts | dict(device="cpu"))).train()
 
 
 class PlainClips(torch.utils.data.Dataset):
@@ -82,7 +72,7 @@ class PlainClips(torch.utils.data.Dataset):
         return plain_clip(file, FRAMES, self.side, random.random()), file.with_suffix(".txt").read_text()
 
 
-def run_loop(folder, args, end_step, accelerates=False):
+def run_loop(folder, args, run, end_step, accelerates=False):
     import diffusers
     import peft
 
@@ -124,47 +114,6 @@ RIVALS = {
 }
 
 
-def serve(rival, folder, args, parent):
-    """Train, and after each step send its seconds and wait. The parent says whether to go on."""
-    os.environ["PIMM_CACHE"] = f"{folder}/cache"
-    torch.set_num_threads(1)
-    start = time.perf_counter()
-
-    def end_step():
-        nonlocal start
-        parent.send(time.perf_counter() - start)
-        computed = time.process_time()
-        if not parent.recv():
-            raise SystemExit
-        start = time.perf_counter() - (time.process_time() - computed)
-
-    with quiet_folder():
-        RIVALS[rival](folder, args, end_step)
-
-
-def measure(folder, args):
-    """Each rival's seconds for each step, after some that are not timed."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    for rival in RIVALS:
-        pipes[rival], end = context.Pipe()
-        processes.append(context.Process(target=serve, args=(rival, folder, args, end), daemon=True))
-        processes[-1].start()
-        end.close()
-
-    def step(pipe):
-        pipe.send(True)
-        return pipe.recv()
-
-    for pipe in pipes.values():
-        pipe.recv()
-    gc.freeze()  # `compare` collects before each turn, which would take longer than the step.
-    seconds = compare({rival: partial(step, pipe) for rival, pipe in pipes.items()}, args.rounds * args.steps, warmup=3)
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False)
-        process.join()
-    return seconds
-
-
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=64, help="of a clip, in pixels")
@@ -174,9 +123,10 @@ def main(argv=None):
     args = parser.parse_args(argv)
     with quiet_folder() as folder:
         write_job(folder, args.width)
-        seconds = measure(folder, args)
-    means = {rival: torch.tensor(own).view(args.rounds, -1).mean(dim=1).tolist() for rival, own in seconds.items()}
-    report("Video diffusion from files: time a step", means, "pimm at most 1.02x")
+        seconds = race(
+            {name: partial(own, folder, args) for name, own in RIVALS.items()}, args.rounds, args.steps
+        ).seconds
+    report("Video diffusion from files: time a step", seconds, "pimm at most 1.02x", digits=3)
 
 
 if __name__ == "__main__":

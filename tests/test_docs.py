@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 
 import pimm
-from pimm.cli import main
+from pimm.cli import commands, main, summary_of
 from pimm.cli.list_ import entries
 from pimm.config.runtime import KEYS, NESTED_KEYS, REQUIRED
 from pimm.utils.arguments import is_builtin
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
@@ -41,12 +41,33 @@ def key_rows():
     return [f"| `{name}` | {special.get(name, f'`{key.default!r}`')} | {key.meaning} |" for name, key in keys]
 
 
-def test_the_table_of_hooks():
-    assert table("hooks.md", "Built-in hooks") == hook_rows()
+def command_rows():
+    return [f"| `pimm {name}` | {summary_of(module)} |" for name, module in commands().items()]
 
 
-def test_the_table_of_keys():
-    assert table("configs.md", "Runtime keys") == key_rows()
+TABLES = {
+    "Built-in hooks": ("hook-reference.md", hook_rows),
+    "Runtime keys": ("config-reference.md", key_rows),
+    "All commands": ("tools.md", command_rows),
+}
+
+
+@pytest.mark.parametrize("heading", TABLES)
+def test_a_table_agrees_with_the_code(heading):
+    page, rows = TABLES[heading]
+    if os.environ.get("PIMM_WRITE_TABLES"):
+        path = ROOT / "docs" / page
+        path.write_text(path.read_text().replace("\n".join(table(page, heading)), "\n".join(rows())))
+    assert table(page, heading) == rows(), "PIMM_WRITE_TABLES=1 pytest tests/test_docs.py -k table writes it anew."
+
+
+@pytest.mark.parametrize("name", commands())
+def test_the_help_of_each_command_has_examples_that_parse(name, capsys):
+    assert main([name, "--help"]) == 0
+    examples = re.findall(rf"^ +(pimm {name}\b.*)", capsys.readouterr().out, re.MULTILINE)
+    assert examples
+    for example in examples:
+        run_command(shlex.split(example), only_parse=True)
 
 
 def test_links():
@@ -58,7 +79,7 @@ def test_links():
             slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert not anchor or anchor in slugs, f"{page.name}: {target}#{anchor}"
     listed = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in listed] == []
+    assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in listed] == []
 
 
 def run_command(words, only_parse):

@@ -1,6 +1,6 @@
 """The `pimm` command. Each module here is one subcommand, with `add_arguments(parser)` and `run(args)`.
 
-They import torch inside `run` only, so that `--help` and a mistyped flag are answered at once.
+Its docstring is its help. It imports torch inside `run` only, so that a mistyped flag is answered at once.
 """
 
 import argparse
@@ -11,12 +11,20 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 import pimm
 from pimm.utils.errors import ConfigError, StorageError, format_error, suggest
 from pimm.utils.logger import get_root_logger, printable, show
 from pimm.utils.redaction import redact_command
+
+_STYLE: dict[str, Any] = dict(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+_EXAMPLE = """To begin:
+  pimm init my-project
+  pimm train --config-file my-project/config.py --options save_path=run
+  pimm report run
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,20 +32,31 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, printable(f"{self.prog}: {' '.join(redact_command(message.split(' ')))}\n"))
 
 
+def commands() -> dict[str, ModuleType]:
+    return {
+        own.name.removesuffix("_"): import_module(f"{__name__}.{own.name}") for own in pkgutil.iter_modules(__path__)
+    }
+
+
+def summary_of(module: ModuleType) -> str:
+    """The first line of a command's docstring, after the command's name."""
+    text = (module.__doc__ or "").partition("\n")[0].partition(": ")[2]
+    return text[:1].upper() + text[1:]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns the exit status: 0 done, 2 a wrong command or config, 1 a failure, 128 + a signal."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(prog="pimm", description="Train PyTorch models from a Python config.", allow_abbrev=False)
+    parser = _Parser(prog="pimm", description="Train PyTorch models from a Python config.", epilog=_EXAMPLE, **_STYLE)
     parser.add_argument("--version", action="version", version=pimm.__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(__path__):
-        module, name = import_module(f"{__name__}.{found.name}"), found.name.removesuffix("_")
-        summary = (module.__doc__ or "").partition("\n")[0].removeprefix(f"`pimm {name}`: ")
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in commands().items():
+        summary, examples = summary_of(module), (module.__doc__ or "").partition("\n")[2].strip("\n")
+        command = subparsers.add_parser(name, help=summary, description=summary, epilog=examples, **_STYLE)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     try:
-        _catch_typos(parser, commands.choices, words)
+        _catch_typos(parser, subparsers.choices, words)
         args = parser.parse_args(words or ["--help"])
         get_root_logger().propagate = False
         return args.run(args)

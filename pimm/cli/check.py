@@ -1,4 +1,8 @@
-"""`pimm check`: find in seconds what would fail after hours."""
+"""`pimm check`: find in seconds what would fail after hours.
+
+Example:
+  pimm check --config-file config.py
+"""
 
 import argparse
 import os

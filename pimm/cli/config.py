@@ -1,4 +1,8 @@
-"""`pimm config`: print a config with its bases, overrides and defaults resolved."""
+"""`pimm config`: print a config with its bases, overrides and defaults resolved.
+
+Example:
+  pimm config --config-file config.py --options lr=1e-4
+"""
 
 import argparse
 

@@ -1,4 +1,9 @@
-"""`pimm eval`: score a run's checkpoints with its config's evaluators."""
+"""`pimm eval`: score a run's checkpoints with its config's evaluators.
+
+Examples:
+  pimm eval run --all
+  pimm eval run/model/model_best.pth --options data.val.path=test.jsonl
+"""
 
 import argparse
 import json

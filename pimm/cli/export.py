@@ -1,4 +1,10 @@
-"""`pimm export`: write a run's model as a folder that its own library opens, or as one safetensors file."""
+"""`pimm export`: write a run's model as a folder that its own library opens, or as one safetensors file.
+
+Examples:
+  pimm export run tuned
+  pimm export run adapter --adapter
+  pimm export run weights.safetensors --ema
+"""
 
 import argparse
 import os

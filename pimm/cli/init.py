@@ -1,7 +1,7 @@
 """`pimm init`: write a small working project to edit.
 
-Each folder of `pimm/starter/` is one task's project. The lines of its `config.py` that begin with `pimm ` (in the
-docstring) are shown as the next steps.
+Example:
+  pimm init my-project --task segmentation
 """
 
 import argparse
@@ -13,6 +13,7 @@ import pimm
 from pimm.utils.errors import ConfigError
 from pimm.utils.logger import printable, show
 
+# Each folder here is one task's project. The lines of its config that begin with `pimm ` are shown as the next steps.
 STARTERS = Path(pimm.__file__).with_name("starter")
 
 

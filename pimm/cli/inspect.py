@@ -1,4 +1,9 @@
-"""`pimm inspect`: show the samples of any step, as the model saw them."""
+"""`pimm inspect`: show the samples of any step, as the model saw them.
+
+Examples:
+  pimm inspect run --step 41200 --loss
+  pimm inspect config.py
+"""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""`pimm list`: show what a config can name, with its arguments."""
+"""`pimm list`: show what a config can name, with its arguments.
+
+Example:
+  pimm list hooks schedulers
+"""
 
 import argparse
 import inspect

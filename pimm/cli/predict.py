@@ -1,4 +1,8 @@
-"""`pimm predict`: segment cloud files with a trained run, and write them again with a `prediction` field."""
+"""`pimm predict`: segment cloud files with a trained run, and write them again with a `prediction` field.
+
+Example:
+  pimm predict run scan.laz --output predictions --color
+"""
 
 import argparse
 from collections import Counter

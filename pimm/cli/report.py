@@ -1,4 +1,8 @@
-"""`pimm report`: write one HTML page that shows and compares runs."""
+"""`pimm report`: write one HTML page that shows and compares runs.
+
+Example:
+  pimm report exp/first exp/second
+"""
 
 import argparse
 

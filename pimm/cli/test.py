@@ -1,4 +1,9 @@
-"""`pimm test`: score trained weights on data.test, and write the predictions."""
+"""`pimm test`: score trained weights on data.test, and write the predictions.
+
+Examples:
+  pimm test --config-file run/config.py
+  pimm test --config-file config.py --options weight=run/model/model_last.pth
+"""
 
 import argparse
 from typing import Any

@@ -1,4 +1,9 @@
-"""`pimm train`: train a model from a config."""
+"""`pimm train`: train a model from a config.
+
+Examples:
+  pimm train --config-file config.py --options save_path=run optimizer.lr=1e-3
+  pimm train --config-file config.py --num-gpus 8 --options save_path=run resume=auto
+"""
 
 import argparse
 from typing import Any

@@ -40,7 +40,7 @@ def _owned_by(part: str, name: str) -> Any:
 
 
 class TrainerServices:
-    """docs/hooks.md describes each of these."""
+    """docs/hook-reference.md describes each of these."""
 
     cfg: Config
     logger: logging.Logger

@@ -85,5 +85,5 @@ def test_a_checkpointer_restores_the_parts_that_it_saved(tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "pimm/engines/hooks").glob("*.py")), ids=lambda path: path.stem)
 def test_built_in_hooks_use_only_what_the_docs_offer_to_any_hook(path):
-    offered = (ROOT / "docs/hooks.md").read_text().partition("## What a hook can use")[2].partition("\n## ")[0]
+    offered = (ROOT / "docs/hook-reference.md").read_text().partition("## What a hook can use")[2].partition("\n## ")[0]
     assert set(re.findall(r"\btrainer\.(\w+)", path.read_text())) - set(re.findall(r"`(\w+)", offered)) == set()

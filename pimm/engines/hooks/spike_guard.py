@@ -18,11 +18,11 @@ _LEAST_DEVIATION = 0.1  # Of the median, so that a ripple on a very smooth curve
 
 @HOOKS.register_module()
 class SpikeGuard(HookBase):
-    """A spike lies more than `threshold` standard deviations above the median of the last `window` steps.
+    """Notes steps whose loss or gradient norm is far above its recent level, and with `skip` leaves them out.
 
-    The deviation is estimated from the median absolute deviation, which earlier spikes do not inflate. Nothing is
-    judged until `warmup` steps are known. A spike is logged as `spike/loss` or `spike/grad_norm`, and with `skip` it
-    leaves the weights alone. Spikes enter the window too, so a lasting change of level is soon accepted.
+    Far is `threshold` standard deviations above the median of the last `window` steps. The deviation is estimated from
+    the median absolute deviation, which earlier spikes do not inflate. Nothing is judged until `warmup` steps are
+    known. Spikes enter the window too, so a lasting change of level is soon accepted.
     """
 
     draws_random = False

@@ -16,7 +16,7 @@ from pimm.datasets.points.drawing import class_colors, draw_cloud
 from pimm.utils.images import to_rgb
 from pimm.writers.media import to_array
 
-_SIDE, _LEAST_SIDE, _MOST_PICTURES, _MOST_VALUES = 320, 96, 8, 8
+_SIDE, _LEAST_SIDE, _MOST_PICTURES, _MOST_VALUES = 300, 96, 8, 8
 _CHANNELS = (1, 3)
 _TOKEN_FIELDS = ("tokens", "labels", "loss_mask", "input_ids", "attention_mask")
 
@@ -39,6 +39,7 @@ def view_of(sample: Any, collate: Any, ignore_index: int = -1, is_collated: bool
     fields = dict(_fields(sample))
     if isinstance(sample, ImageTextSample) or is_token_dict(sample):
         _add_text(view, {key: fields.pop(key) for key in _TOKEN_FIELDS if key in fields}, collate)
+        fields = {name: own for name, own in fields.items() if name not in ("image_tokens", "images_end")}
     if "coord" in fields or "grid_coord" in fields:
         _add_cloud(view, fields, ignore_index)
     for name, value in fields.items():
@@ -46,7 +47,7 @@ def view_of(sample: Any, collate: Any, ignore_index: int = -1, is_collated: bool
             shown = np.unique(np.linspace(0, len(frames) - 1, _MOST_PICTURES).round().astype(int))
             view.pictures[name] = [_resized(frames[place]) for place in shown]
             count = f"{len(frames)} of " if len(frames) > 1 else ""
-            view.sizes.append(f"{name}: {count}{frames[0].shape[1]}×{frames[0].shape[0]}")
+            view.sizes.append(f"{name.rpartition('.')[2]}: {count}{frames[0].shape[1]}×{frames[0].shape[0]}")
         view.fields[name] = _described(value)
     if not view.sizes:
         view.sizes = [f"{name}: {tuple(own.shape)}" for name, own in fields.items() if getattr(own, "ndim", 0)][:3]
@@ -70,11 +71,13 @@ def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 def _add_text(view: View, rows: dict[str, Any], collate: Any) -> None:
     encoded = TokenCollator().prepare({key: torch.as_tensor(row).flatten() for key, row in rows.items()})
     tokens = encoded.tokens.tolist()
-    supervised = [False, *(encoded.loss_mask[:-1] > 0).tolist()]  # The label at a position is the next token.
-    view.sizes.append(f"{len(tokens):,} tokens, {int((encoded.loss_mask > 0).sum()):,} supervised")
+    supervised = [False, *(encoded.loss_mask > 0).tolist()]  # The label at a position is the next token.
+    view.sizes.append(f"{len(tokens):,} tokens, {sum(supervised):,} supervised")
+    if supervised[-1]:  # The last one, such as the stop token, stands only among the labels.
+        tokens.append(int(encoded.labels[-1]))
     tokenizer = getattr(collate, "tokenizer", None)
     for (is_image, is_supervised), run in itertools.groupby(
-        zip(tokens, supervised, strict=True), lambda pair: (pair[0] < 0, pair[1])
+        zip(tokens, supervised, strict=False), lambda pair: (pair[0] < 0, pair[1])
     ):
         ids = [token for token, _ in run]
         if is_image:
