@@ -63,12 +63,12 @@ class EncodingCache:
         """
         with encoders.borrowing(self.kind):
             share = range(comm.get_rank(), size, comm.get_world_size())
-            written = sum(self._encode(encoders, share, key_of, input_of))
+            sizes = list(self._encode(encoders, share, key_of, input_of))
             if comm.get_world_size() > 1:  # Ranks on other machines may have another cache folder.
                 comm.synchronize()
-                written += sum(self._encode(encoders, range(size), key_of, input_of))
-        if written:
-            logger.info(f"Cached {self.kind}: {written / 1e6:.1f} MB more in {self.folder}")
+                sizes += list(self._encode(encoders, range(size), key_of, input_of))
+        if sizes:
+            logger.info(f"Cached {self.kind}: {len(sizes)} new files, {sum(sizes) / 1e6:.3g} MB, in {self.folder}")
 
     def _encode(
         self, encoders: Any, indices: range, key_of: Callable[[int], Any], input_of: Callable[[int], Any]

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pimm.datasets.sources.decoding import Limits
 from pimm.datasets.sources.files import find_files, with_compressions
-from pimm.datasets.sources.shard import Shard, read_sample, sample_key
+from pimm.datasets.sources.shard import Shard, read_sample, sample_key, sample_spans
 from pimm.datasets.sources.shards import index_shards
 from pimm.datasets.video.listings import CAPTION_KEYS, LIST_SUFFIXES, read_listing
 from pimm.utils import fs
@@ -86,7 +86,7 @@ class ShardMember(NamedTuple):
         return next((record[key] for key in self.caption_keys if isinstance(record.get(key), str)), None)
 
     def remote_spans(self) -> list[fs.Span]:
-        return []
+        return sample_spans(self.shard, self.number)
 
 
 Item = LooseFile | ShardMember

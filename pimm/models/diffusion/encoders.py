@@ -31,6 +31,8 @@ class FrozenEncoders:
         self.kinds = [kind for kind, modules in self.modules.items() if modules]
         self._places = dict.fromkeys(self.modules, torch.device("cpu"))
         self._constants: dict[tuple[str, torch.device], Condition] = {}
+        for name in ("text", "constant_text", "latents"):  # Tokenizers and moves between devices do not compile.
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
     def _move(self, kind: str, device: torch.device) -> None:
         if self._places[kind] != device:

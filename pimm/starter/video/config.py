@@ -17,8 +17,7 @@ held_out = 1  # The first so many files are kept for validation. With a single f
 caption = ""  # For the videos that have none.
 
 frames = 17 if pretrained else 5  # Wan and Cosmos take 1 plus a multiple of 4.
-height = 480 if pretrained else 32
-width = 832 if pretrained else 32
+resolution = (480, 832) if pretrained else (32, 32)  # Height and width.
 fps = 16 if pretrained else 6  # Clips are resampled to this rate. None takes every frame.
 
 seed = 0
@@ -51,8 +50,8 @@ clips = dict(
     type="VideoFiles",
     path=videos or f"{write_moving_squares()}/train",
     num_video_frames=frames,
-    height=height,
-    width=width,
+    height=resolution[0],
+    width=resolution[1],
     fps=fps,
     caption=caption,
     cache=["text"] if pretrained else [],  # Captions are embedded once, so the text encoder needs no GPU memory.

@@ -135,7 +135,7 @@ def test_ranks_share_the_work():
 
 def test_the_starter_fine_tunes_a_pipeline_and_exports_it():
     assert main(["init", ".", "--task", "video"]) == 0
-    options = "save_path=run videos=videos pretrained=wan frames=5 height=16 width=16 max_iter=2 num_worker=0"
+    options = "save_path=run videos=videos pretrained=wan frames=5 resolution=(16,16) max_iter=2 num_worker=0"
     assert main(["train", "--config-file", "config.py", "--options", *options.split()]) == 0
     assert main(["export", "run", "tuned", "--ema"]) == 0
     assert type(pipelines.load("wan", "tuned")).__name__ == "WanPipeline"

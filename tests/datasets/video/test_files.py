@@ -82,7 +82,7 @@ def test_a_bad_list_is_explained(folder, name, text, message):
         contents(folder / name)
 
 
-def test_tar_shards(folder):
+def write_shards(folder):
     Path("shards").mkdir()
     Path("b.json").write_text(json.dumps({"caption": EXPECTED[1][1]}))
     parts = [(folder / "a.mp4", folder / "a.txt"), (folder / "deep/er/b c.MP4", Path("b.json"))]
@@ -90,6 +90,10 @@ def test_tar_shards(folder):
         with tarfile.open(f"shards/{number}.tar", "w") as shard:
             for file in files:
                 shard.add(file, f"clip{number}{file.suffix}")
+
+
+def test_tar_shards(folder):
+    write_shards(folder)
     assert contents("shards") == contents("shards/{0..1}.tar") == EXPECTED
     dataset = VideoFiles("shards/*.tar", 8, 8, 2, random_start=False, clips_per_video=2)
     assert numbers(dataset[2]["video"]) == [38, 39] and dataset.sample_id(3).endswith("1.tar/clip1")
@@ -101,6 +105,11 @@ def test_urls(folder, bucket):
     upload(folder, f"{bucket}/videos")
     assert contents(f"{bucket}/videos") == contents(f"{bucket}/videos/list.csv") == EXPECTED
     assert contents(f"{bucket}/videos", clips_per_video=2)[2][0] == 39
+    write_shards(folder)
+    upload(Path("shards"), f"{bucket}/shards")
+    assert contents(f"{bucket}/shards") == contents(f"{bucket}/shards/{{0..1}}.tar") == EXPECTED
+    for place, name in (("videos", "a.mp4"), ("shards", "0.tar")):
+        assert VideoFiles(f"{bucket}/{place}").remote_spans(0)[0].url == f"{bucket}/{place}/{name}"
     assert ImageFiles(f"{bucket}/videos", 2, 2)[0]["image"][:, 0, 0].tolist() == [255, 0, 0]
 
 
