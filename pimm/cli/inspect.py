@@ -6,10 +6,10 @@ Examples:
 """
 
 import argparse
-from pathlib import Path
 
 from pimm.config.options import parse_options
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import local_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output = Path(args.output or f"step_{args.step}.html").expanduser()
+    output = local_output(args.output or f"step_{args.step}.html")
     if args.step < 1 or (args.num_gpus is not None and args.num_gpus < 1):
         raise ConfigError("--step and --num-gpus must be at least 1.")
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():

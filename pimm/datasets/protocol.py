@@ -35,6 +35,9 @@ class DatasetExtras(Protocol):
     def remote_spans(self, index: int) -> Sequence[Span]:
         """The bytes of remote files that the sample needs, for fetching ahead. It must be quick, and wait for none."""
 
+    def preview(self, index: int) -> Any:
+        """The sample's pictures, for `pimm inspect`, where it holds them in a form that cannot be drawn."""
+
     def make_order(self, seed: int) -> Order:
         """The order of training, if it is not a plain shuffle."""
 
@@ -127,6 +130,10 @@ class CompositeDataset(Dataset[Any]):
         for dataset in self.datasets:
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(epoch)
+
+    def preview(self, index: int) -> Any:
+        place, own = self.locate(index)
+        return self.datasets[place].preview(own) if hasattr(self.datasets[place], "preview") else None
 
     def sample_id(self, index: int) -> Any:
         place, own = self.locate(index)

@@ -96,6 +96,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of buffers."""
+    return module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    """Those of its own buffers that are no part of the state dict."""
+    return module._non_persistent_buffers_set
+
+
 def inside_compile(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped to make this one, if it did."""
     return module._modules.get("_orig_mod")

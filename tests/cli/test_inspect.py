@@ -159,3 +159,20 @@ def test_clips_and_clouds_become_pictures():
     )
     view = view_of(cloud, None)
     assert list(view.pictures) == ["points by segment", "points by feat"] and view.sizes == ["50 points"]
+
+
+def test_a_run_in_a_bucket(bucket, capsys):
+    ids = trained_on([record(f"{bucket}/run", DRAWN)])[5][0]
+    result = inspect(capsys, f"{bucket}/run", 5, "--loss")
+    assert result["ids"] == ids and "model/step_3." in Path("step_5.html").read_text()
+
+
+class Encoded(Points):
+    def preview(self, index):
+        return {"image": picture(index)}
+
+
+def test_a_dataset_may_lend_the_pictures_that_its_samples_lack(capsys):
+    train("run", data=dict(train=dict(type="ConcatDataset", datasets=[dict(type=Encoded)])))
+    inspect(capsys, "run", 1)
+    assert Path("step_1.html").read_text().count("<img") == 4

@@ -79,6 +79,10 @@ class Source:
         except (AttributeError, TypeError, DamagedSampleError):  # The user's own code may need the pixels.
             return self.encoder.sample_length(self[index])
 
+    def preview(self, index: int) -> Any:
+        """Some processors cut images into flat patches, which only their own model can lay out."""
+        return self.read(index)
+
     def read(self, index: int) -> Any:
         """The raw sample."""
         raise NotImplementedError(f"{type(self).__name__} must define read.")

@@ -118,6 +118,10 @@ class CaptionedFiles(Dataset[dict[str, Any]]):
             sample["text_embeddings"] = self._caches["text"].read(sample["prompt"], self.sample_id(index))
         return sample
 
+    def preview(self, index: int) -> dict[str, Tensor]:
+        """The pixels that cached latents stand for."""
+        return {self.kind.name: self._pixels(index)}
+
     def sample_id(self, index: int) -> str:
         """The file, or `<shard>/<key>`."""
         return self._item(index).name

@@ -12,6 +12,7 @@ import torch
 from pimm.checkpoint.format import digest
 from pimm.engines.calls import overrides
 from pimm.engines.hooks.default import HookBase
+from pimm.utils import torch_compat
 from pimm.utils.arguments import is_builtin
 
 _DEPTH = 6
@@ -74,8 +75,8 @@ def memory_of(trainer: Any) -> dict[tuple[str, str], int]:
     for name, module in trainer.module.named_modules():
         prefix = f"{name}." if name else ""
         prints |= _attributes("the model", prefix, module, _MODULE_INTERNALS | {"trainer"})
-        for key in module._non_persistent_buffers_set:
-            prints["the model", prefix + key] = fingerprint(module._buffers.get(key))
+        for key in torch_compat.unsaved_buffer_names(module):
+            prints["the model", prefix + key] = fingerprint(getattr(module, key, None))
     return prints
 
 

@@ -13,7 +13,7 @@ from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
 from pimm.parallel.tensors import local, shard_like
 from pimm.utils.errors import CheckpointError, ConfigError
-from pimm.utils.torch_compat import foreach_copy_, foreach_lerp_
+from pimm.utils.torch_compat import foreach_copy_, foreach_lerp_, own_buffers, own_parameters, unsaved_buffer_names
 
 _CONVERTED_AT_ONCE = 2**24  # Elements. Bounds the float32 copy that half-precision weights need during an update.
 
@@ -171,9 +171,9 @@ def _find_slots(model: nn.Module) -> list[_Slot]:
     """Each floating parameter and saved buffer once, with all of its names."""
     slots: dict[int, _Slot] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for table in (module._parameters, module._buffers):
+        for table in (own_parameters(module), own_buffers(module)):
             for key, tensor in table.items():
-                if tensor is None or key in module._non_persistent_buffers_set:
+                if tensor is None or key in unsaved_buffer_names(module):
                     continue
                 if tensor.is_floating_point() or tensor.is_complex():
                     slot = slots.setdefault(id(tensor), _Slot(table, key, []))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pimm.checkpoint.store import CheckpointStore
+from pimm.checkpoint.remote_store import open_store
 from pimm.checkpoint.versions import upgrade_facts
 from pimm.config import load_config
 from pimm.datasets.loading.custom import count_samples
@@ -21,7 +21,7 @@ from pimm.engines.train import Trainer, build_trainer
 from pimm.utils import comm
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import ConfigError, some
-from pimm.utils.fs import write_atomically
+from pimm.utils.fs import as_path, write_atomically
 from pimm.utils.logger import printable, show
 
 # One process holds the whole model, and only loads and scores.
@@ -43,7 +43,7 @@ class Request:
 
 def inspect_step(request: Request) -> None:
     """Data with an index is looked up for all ranks in this process. Any other needs the ranks' own processes."""
-    folder = Path(request.source).expanduser()
+    folder = as_path(request.source)
     run = folder if folder.is_dir() else None
     if run is not None and not (run / "config.py").is_file():
         raise ConfigError(f"{run} is not a run's folder: it has no config.py. Give a run's save_path, or a config.")
@@ -57,7 +57,7 @@ def inspect_step(request: Request) -> None:
         cfg.update(weight=None, weight_ema=False)
     trainer = build_trainer(cfg)
     try:
-        feed, checkpoint = trainer.feed, run and CheckpointStore(run / "model").before(request.step)
+        feed, checkpoint = trainer.feed, run and open_store(run / "model").before(request.step)
         if request.step > (trainer.total_steps or math.inf):
             raise ConfigError(f"--step {request.step} is beyond the run, which has {trainer.total_steps} steps.")
         if isinstance(feed, TrainLoader):
@@ -83,9 +83,8 @@ def inspect_step(request: Request) -> None:
 def _view(trainer: Trainer, sample: SeenSample) -> View:
     feed = trainer.feed
     view = view_of(sample.content, feed.batching.collate, trainer.cfg.data.get("ignore_index", -1), sample.is_collated)
-    # Some processors cut images into flat patches, which only their own model can lay out.
-    if getattr(sample.content, "image_inputs", None) and not view.pictures and hasattr(feed.dataset, "read"):
-        view.pictures = view_of(feed.dataset.read(sample.id), None).pictures
+    if not view.pictures and isinstance(sample.id, int) and hasattr(feed.dataset, "preview"):
+        view.pictures = view_of(feed.dataset.preview(sample.id), None).pictures
     return view
 
 

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from pimm.engines import data
 from pimm.engines.resume import Resume
 from pimm.engines.train import Trainer
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import AnyPath
 from pimm.utils.seeding import derive_seed, seed_all
 
 logger = logging.getLogger("pimm")
@@ -66,7 +66,7 @@ def _row(batch: Mapping[str, Any], place: int, size: int) -> dict[str, Any]:
     return row | ({"offset": torch.tensor([ends[place + 1] - ends[place]])} if "offset" in batch else {})
 
 
-def read_to(trainer: Trainer, number: int, checkpoint: Path | None) -> Step:
+def read_to(trainer: Trainer, number: int, checkpoint: AnyPath | None) -> Step:
     """This rank's part of a step of a feed that cannot seek, read on from `checkpoint`. All ranks call this."""
     feed, state = trainer.feed, trainer.state
     feed.keep_samples()
@@ -94,7 +94,7 @@ def read_to(trainer: Trainer, number: int, checkpoint: Path | None) -> Step:
     return step
 
 
-def add_losses(trainer: Trainer, samples: Sequence[SeenSample], checkpoint: Path | None) -> None:
+def add_losses(trainer: Trainer, samples: Sequence[SeenSample], checkpoint: AnyPath | None) -> None:
     """Each sample goes through the model alone, in eval mode. Without a checkpoint the weights are the initial ones."""
     cfg = trainer.cfg
     if checkpoint is not None:

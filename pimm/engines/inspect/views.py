@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -118,7 +119,7 @@ def _frames(name: str, value: Any) -> list[np.ndarray]:
     """uint8 (H, W, 3) pictures, if `value` is an image, tiles (N, C, H, W) or a clip (C, T, H, W)."""
     if isinstance(value, Image.Image):
         return [np.asarray(to_rgb(value))]
-    if not isinstance(value, np.ndarray | torch.Tensor) or "mask" in name or value.ndim < 2:
+    if not isinstance(value, np.ndarray | torch.Tensor) or value.ndim < 2 or re.search("mask|latent|embed", name):
         return []
     array = to_array(value)
     while array.ndim > 4 and len(array) == 1:
