@@ -1,6 +1,7 @@
 """Keeps the import paths of modules that have moved working, in users' programs and in stored configs."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -38,14 +39,21 @@ MOVED: dict[str, tuple[str, ...]] = {
     "pimm.datasets.loader": ("pimm.datasets.loading.fetch", "pimm.datasets.loading.indexed"),
     "pimm.datasets.nested": ("pimm.utils.nested",),
     "pimm.datasets.order": ("pimm.datasets.loading.order",),
+    "pimm.datasets.replay.one_pass": ("pimm.datasets.replay.threaded",),
     "pimm.datasets.samples": ("pimm.datasets.loading.samples",),
     "pimm.datasets.stream": ("pimm.datasets.loading.stream",),
-    "pimm.datasets.workers": ("pimm.datasets.loading.workers",),
+    "pimm.datasets.workers": ("pimm.utils.torch_compat", "pimm.datasets.loading.workers"),
     # The engine.
+    "pimm.engines.account": ("pimm.engines.summary",),
     "pimm.engines.folder": ("pimm.engines.run_dir",),
     "pimm.engines.inference": ("pimm.models.diffusion.scoring", "pimm.parallel.fsdp", "pimm.utils.nested"),
-    "pimm.engines.parallel": ("pimm.parallel.fsdp", "pimm.parallel.parallel"),
+    "pimm.engines.parallel": ("pimm.utils.torch_compat", "pimm.parallel.fsdp", "pimm.parallel.parallel"),
     "pimm.engines.saving": ("pimm.engines.sync", "pimm.engines.checkpoints"),
+    "pimm.engines.trial": (),
+    "pimm.engines.trial.prints": ("pimm.engines.check.digests",),
+    "pimm.engines.trial.rehearsal": ("pimm.engines.check.rehearsal",),
+    "pimm.engines.trial.runs": ("pimm.engines.check.runs",),
+    "pimm.engines.trial.verdict": ("pimm.engines.check.verdict",),
 }
 
 
@@ -59,6 +67,17 @@ class _Forwarder(MetaPathFinder, Loader):
         for home in MOVED[module.__name__]:
             names = vars(import_module(home))
             vars(module).update({name: value for name, value in names.items() if not name.startswith("__")})
+
+
+def moved_names(module: str, **homes: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a module that still exists, and whose names `homes` have gone to other modules."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(import_module(homes[name]), name)
+
+    return find
 
 
 def install() -> None:

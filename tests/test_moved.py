@@ -15,3 +15,9 @@ def test_a_former_path_gives_the_very_objects_of_the_new_one():
 def test_a_path_that_never_existed_is_not_found():
     with pytest.raises(ModuleNotFoundError):
         import_module("pimm.datasets.nothing")
+
+
+def test_a_name_that_left_a_module_is_still_found_there():
+    from pimm.datasets.multimodal import chat, text
+
+    assert text.ChatFormat is chat.ChatFormat and not hasattr(text, "nothing")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pimm._moved import moved_names
 from pimm.checkpoint.files import checksum, read_file, sync_folder, verify_file, write_file
 from pimm.checkpoint.format import MARKER
 from pimm.utils.errors import CheckpointError, raise_storage_error
@@ -121,3 +122,6 @@ def read_shards(folder: AnyPath, content: Any, mesh: Any = None) -> dict[str, An
         raise_storage_error(cause := next(iter(error.failures.values()))[0])
         raise CheckpointError(f"{folder} cannot be read: {cause}") from None
     return shards
+
+
+__getattr__ = moved_names(__name__, shard_like="pimm.parallel.tensors")

@@ -69,6 +69,15 @@ def test_inheritance_agrees_with_mmengine():
     assert plain(load_config(child)) == defaults() | mmengine.Config.fromfile(child).to_dict()
 
 
+@pytest.mark.parametrize("value", [None, "7"])
+def test_an_environment_variable_reads_as_in_mmengine(monkeypatch, value):
+    if value is not None:
+        monkeypatch.setenv("WIDTH", value)
+    file = write("c.py", BASE + "\nnumber = {{'$WIDTH:10'}}\ntext = '{{$WIDTH:10}}/data'")
+    ours, theirs = load_config(file), mmengine.Config.fromfile(file)
+    assert (ours.number, ours.text) == (theirs.number, theirs.text) == (int(value or 10), f"{value or 10}/data")
+
+
 def test_an_override_equals_an_edit():
     write("base.py", BASE)
     write("edited_base.py", BASE.replace("epoch = 10", "epoch = 20"))

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from pimm._moved import moved_names
 from pimm.datasets.multimodal.config import MultiModalSampleConfig
 from pimm.utils.errors import ConfigError
 
@@ -89,3 +90,11 @@ def stop_string(tokenizer: Any, config: MultiModalSampleConfig) -> str:
             "The tokenizer has no eos_token to end a text with. Set multimodal_sample_config.stop_string."
         )
     return stop
+
+
+__getattr__ = moved_names(
+    __name__,
+    ChatFormat="pimm.datasets.multimodal.chat",
+    is_answer="pimm.datasets.multimodal.chat",
+    Messages="pimm.datasets.multimodal.turns",
+)

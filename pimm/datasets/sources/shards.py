@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pimm._moved import moved_names
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.sources.fields import SampleBuilder
 from pimm.datasets.sources.files import find_files, with_compressions
@@ -88,3 +89,6 @@ def index_shards(paths: Sequence[str]) -> list[Shard]:
     shards = (remote.concurrently if any(map(is_url, paths)) else map)(index_shard, [*paths[first:], *paths[:first]])
     turned = list(track(shards, len(paths), "Indexing shards"))
     return turned[len(paths) - first :] + turned[: len(paths) - first]
+
+
+__getattr__ = moved_names(__name__, expand_braces="pimm.datasets.sources.files")
