@@ -22,9 +22,12 @@ from urllib.parse import unquote
 
 import torch
 
+from pimm import HookBase
 from pimm.utils import remote
 from tests.language import write_tar
+from tests.support import Net
 
+_KEYS = dict(AWS_ACCESS_KEY_ID="dummy-key-id", AWS_SECRET_ACCESS_KEY="dummy-secret-key")
 _ERROR = b"<Error><Code>ServiceUnavailable</Code><Message>Please try again.</Message></Error>"
 
 
@@ -117,10 +120,15 @@ def _server_command(folder):
 
 
 def _make_bucket(port, name):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
-    with suppress(OSError):
-        connection.request("PUT", f"/{name}")
-        return connection.getresponse().status == 200
+    from botocore import config, exceptions, session
+
+    keys = {setting.lower(): value for setting, value in _KEYS.items()}
+    once = config.Config(retries={"total_max_attempts": 1})
+    client = session.get_session().create_client(
+        "s3", "us-east-1", endpoint_url=f"http://127.0.0.1:{port}", config=once, **keys
+    )
+    with suppress(exceptions.BotoCoreError, exceptions.ClientError):
+        return bool(client.create_bucket(Bucket=name))
     return False
 
 
@@ -129,8 +137,7 @@ def client_settings(port):
     return dict(
         AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
         AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{port}",
-        AWS_ACCESS_KEY_ID="dummy-key-id",
-        AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+        **_KEYS,
         AWS_DEFAULT_REGION="us-east-1",
         AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
@@ -144,13 +151,13 @@ def running_s3():
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         port, command = _server_command(folder)
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | _KEYS
         quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         stack.callback(stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment, **quiet)).kill)
         deadline = time.monotonic() + 90
         while not _make_bucket(port, "first"):
             assert time.monotonic() < deadline, f"{command} did not start"
-            time.sleep(0.1)
+            time.sleep(0.3)
         proxy = stack.enter_context(Proxy(port))
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         stack.callback(proxy.shutdown)
@@ -192,3 +199,19 @@ def as_points(sample):
     """A sample of those shards, augmented, as `tests.support.Net` takes it."""
     x = torch.tensor(sample["json"])
     return {"x": x + 0.1 * torch.randn(4), "y": x[:3].sin(), "mask": torch.ones(3, dtype=torch.bool)}
+
+
+class Linger(HookBase):
+    """Makes steps as slow as uploads, so that a job is in mid-run when its first checkpoint goes up."""
+
+    def after_step(self):
+        if self.trainer.global_step % 4 == 0:
+            self.trainer.wait_for_checkpoints()
+
+
+class Large(Net):
+    """Its checkpoint is uploaded in parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ballast", torch.rand(28_000_000))

@@ -15,7 +15,7 @@ class _Options(argparse.Action):
             parser.error(str(error))
 
 
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+def add_config_arguments(parser: argparse.ArgumentParser, options_action: Any = _Options) -> None:
     parser.add_argument(
         "--config-file",
         required=True,
@@ -25,10 +25,16 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--options",
         nargs="+",
-        action=_Options,
+        action=options_action,
         metavar="KEY=VALUE",
         help="overrides, such as optimizer.lr=1e-3; +KEY=VALUE adds a key; may be repeated",
     )
+
+
+def add_config_words(parser: argparse.ArgumentParser) -> None:
+    """The same flags, with `options` left as the words that were typed, to be passed on."""
+    add_config_arguments(parser, "extend")
+    parser.set_defaults(options=[])
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from pimm.config.config import ConfigDict, plain
-from pimm.config.imports import add_import_dir, find_config, shipped_root
+from pimm.config.imports import add_import_dir, as_submitted, find_config, shipped_root
 from pimm.config.runtime import KEYS
 from pimm.utils.errors import ConfigError
 
@@ -40,7 +40,7 @@ class ConfigFiles:
 
     def run(self, path: Path, chain: tuple[Path, ...] = ()) -> dict[str, Any]:
         """The values of the file at `path`, merged over those of its bases. `chain` lists the files inheriting it."""
-        if any(path.samefile(heir) for heir in chain):
+        if any(as_submitted(path).samefile(as_submitted(heir)) for heir in chain):
             raise ConfigError(f"_base_ forms a cycle: {' -> '.join(map(str, (*chain, path)))}")
         if not path.is_relative_to(shipped_root()):
             add_import_dir(path.parent)
@@ -106,7 +106,7 @@ def merge(base: Any, child: Any) -> Any:
 
 def _parse(path: Path) -> ast.Module:
     try:
-        with tokenize.open(path) as file:
+        with tokenize.open(as_submitted(path)) as file:
             return ast.parse(_fill_templates(file.read(), path), str(path))
     except SyntaxError as error:
         if error.lineno is None:

@@ -18,6 +18,7 @@ from pimm.utils.fs import as_path, is_url, write_atomically
 logger = logging.getLogger("pimm")
 
 SHIPPED_PREFIX = "pimm::"
+SNAPSHOT_VARIABLE = "PIMM_SNAPSHOT"
 _recorders: list[list[str]] = []
 
 
@@ -33,13 +34,23 @@ def shipped_names() -> list[str]:
     return sorted(path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.py"))
 
 
+def in_snapshot(path: Path, snapshot: Path) -> Path:
+    return snapshot / os.path.abspath(path).lstrip("/")
+
+
+def as_submitted(path: Path) -> Path:
+    """In a job of `pimm submit` or `pimm sweep`, the copy that was taken of this file or folder. Otherwise itself."""
+    snapshot = os.environ.get(SNAPSHOT_VARIABLE)
+    return copy if snapshot and os.path.exists(copy := in_snapshot(path, Path(snapshot))) else path
+
+
 def find_config(name: str | os.PathLike[str], folder: Path) -> Path:
     """The file that `name` means: a path from `folder`, or else a shipped config. `pimm::` insists on the latter."""
     text = os.fspath(name)
     if is_url(text):
         return _download_config(text)
     local = folder / os.path.expanduser(text)
-    if not text.startswith(SHIPPED_PREFIX) and os.path.isfile(local):
+    if not text.startswith(SHIPPED_PREFIX) and os.path.isfile(as_submitted(local)):
         return Path(os.path.abspath(local))
     short = text.removeprefix(SHIPPED_PREFIX).removeprefix("configs/").removesuffix(".py")
     if short in shipped_names():
@@ -64,7 +75,7 @@ def _download_config(url: str) -> Path:
 
 def add_import_dir(folder: str | os.PathLike[str], first: bool = True) -> None:
     """Make the modules in `folder` importable, here and in loader workers."""
-    path = os.path.abspath(folder)
+    path = os.path.abspath(as_submitted(Path(folder)))
     if path not in sys.path:
         sys.path.insert(0 if first else len(sys.path), path)
     importlib.invalidate_caches()

@@ -33,17 +33,17 @@ def parse_value(text: str) -> Any:
     text = text.strip()
     if _is_quoted(text):
         return text[1:-1]
-    parts = _split(text)
+    parts = split_commas(text)
     if parts is None:
         return text
     if len(parts) > 1:
         return [parse_value(part) for part in parts if part.strip()]
-    inner = _split(text[1:-1]) if text[:1] in ("[", "(") and text[-1] == _CLOSERS[text[0]] else None
+    inner = split_commas(text[1:-1]) if text[:1] in ("[", "(") and text[-1] == _CLOSERS[text[0]] else None
     if inner is not None:
         values = [parse_value(part) for part in inner if part.strip()]
         return values if text[0] == "[" else tuple(values)
     if text.startswith("dict(") and text.endswith(")"):
-        return parse_options(part for part in _split(text[5:-1]) or [] if part.strip())
+        return parse_options(part for part in split_commas(text[5:-1]) or [] if part.strip())
     if text.startswith("{"):
         try:
             return ast.literal_eval(text)
@@ -58,7 +58,7 @@ def _is_quoted(text: str) -> bool:
     return len(text) >= 2 and text[0] in "'\"" and text.find(text[0], 1) == len(text) - 1
 
 
-def _split(text: str) -> list[str] | None:
+def split_commas(text: str) -> list[str] | None:
     """`text` cut at the commas outside brackets and quotes. None if those do not pair up."""
     parts: list[str] = []
     awaited: list[str] = []

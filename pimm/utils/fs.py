@@ -44,6 +44,7 @@ __all__ = [
     "replacing",
     "was_seen",
     "write_atomically",
+    "write_file",
 ]
 
 _MOST_BYTES_A_READ = 8 * BLOCK_BYTES
@@ -224,6 +225,14 @@ def open_file(path: PathLike) -> BinaryIO:
     if isinstance(path, RemotePath) or is_url(path):
         return io.BufferedReader(_Stream(remote_file(str(path))), 2**16)
     return open(path, "rb")
+
+
+def write_file(path: PathLike, data: bytes) -> None:
+    """Readers see the whole file or none of it."""
+    if isinstance(own := as_path(path), RemotePath):
+        remote.write(own.url, data)
+    else:
+        write_atomically(own, data)
 
 
 def list_files(folder: PathLike, recursive: bool = False) -> list[str]:

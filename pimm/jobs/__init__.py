@@ -1,0 +1,1 @@
+"""Runs training commands later or elsewhere: on Slurm, or as a grid."""

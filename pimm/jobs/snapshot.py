@@ -1,0 +1,70 @@
+"""Copies the user's code, so that a job which starts or resumes later runs what was submitted.
+
+The copy of `/home/me/project/model.py` is `<snapshot>/home/me/project/model.py`. Only Python files are copied, and what
+lies beside them is linked. The job keeps its working directory, and a config its own path, so data stays where it is.
+"""
+
+import os
+import shutil
+import site
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import pimm
+from pimm.config.imports import SNAPSHOT_VARIABLE, in_snapshot
+
+_PROGRAM = '''"""The pimm command, on the code in the folder `code` beside this file."""
+
+import os
+import sys
+
+os.environ[{variable!r}] = {snapshot!r}
+sys.path[:0] = {folders!r}
+
+if __name__ == "__main__":
+    from pimm.cli import main
+
+    sys.exit(main())
+'''
+
+
+def program_of(job_dir: Path) -> Path:
+    """The script that stands for the `pimm` command in a job."""
+    return job_dir / "run_pimm.py"
+
+
+def take_snapshot(job_dir: Path, import_dirs: Iterable[str]) -> None:
+    """Call it after loading the configs, whose `import_dirs` these are. Installed packages are not copied."""
+    snapshot = job_dir / "code"
+    on_path = [Path(os.path.abspath(entry)) for entry in (*sys.path, str(Path(pimm.__file__).parents[1]))]
+    on_path = [folder for folder in dict.fromkeys(on_path) if folder.is_dir() and not _is_installed(folder)]
+    roots = {*on_path, *(Path(folder) for folder in import_dirs if os.path.isdir(folder))}
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+    imported = {Path(file).parent for file in files if isinstance(file, str)}
+    imported = {folder for folder in imported if folder.is_absolute() and not _is_installed(folder)}
+    with_code = {above for folder in (*roots, *imported) for above in (folder, *folder.parents)}
+    for root in sorted(roots):
+        _copy(root, snapshot, with_code)
+    folders = [str(in_snapshot(folder, snapshot)) for folder in on_path]
+    text = _PROGRAM.format(variable=SNAPSHOT_VARIABLE, snapshot=str(snapshot), folders=folders)
+    program_of(job_dir).write_text(text, encoding="utf-8")
+
+
+def _is_installed(folder: Path) -> bool:
+    prefixes = {sys.prefix, sys.base_prefix, site.getuserbase()}
+    return any(folder.is_relative_to(Path(prefix, part)) for prefix in prefixes for part in ("lib", "lib64", "bin"))
+
+
+def _copy(folder: Path, snapshot: Path, with_code: set[Path]) -> None:
+    """It enters only packages and the folders `with_code`, since any other may hold a million samples."""
+    if (copy := in_snapshot(folder, snapshot)).exists():
+        return
+    copy.mkdir(parents=True)
+    for path in folder.iterdir():
+        if path in with_code or os.path.isfile(path / "__init__.py"):
+            _copy(path, snapshot, with_code)
+        elif path.suffix.lower() == ".py" and path.is_file():
+            shutil.copy2(path, copy / path.name)
+        elif not path.name.startswith((".", "__pycache__")) and not snapshot.is_relative_to(path):
+            (copy / path.name).symlink_to(path)
