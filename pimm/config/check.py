@@ -39,6 +39,11 @@ def _combination_problems(values: Mapping[str, Any]) -> list[str]:
         problems.append(
             f"eval_epoch={rounds}, the number of rounds, must divide epoch={epoch}. None is one round a pass."
         )
+    if values["micro_batch_budget"] is not None and (values.get("data") or {}).get("replay") is not None:
+        problems.append(
+            f"micro_batch_budget={values['micro_batch_budget']} cuts between samples, and data.replay serves whole "
+            "batches. Use gradient_accumulation_steps."
+        )
     if values["resume"] and values["overwrite"]:
         problems.append(f"resume={values['resume']!r} and overwrite=True contradict each other. Choose one.")
     if values["resume"] and values["save_path"] is None and values["weight"] is None:

@@ -81,6 +81,9 @@ KEYS: dict[str, Key] = {
     "batch_size_val": Key(None, COUNT.optional(), "Over all ranks. None is 1 per rank."),
     "batch_size_test": Key(None, COUNT.optional(), "Over all ranks. None is 1 per rank."),
     "gradient_accumulation_steps": Key(1, COUNT, "Micro-batches in a step. Multiplies `batch_size`."),
+    "micro_batch_budget": Key(
+        None, COUNT.optional(), "The most points or tokens in one forward pass on one rank. May change at a resume."
+    ),
     "num_worker": Key(min(16, os.cpu_count() or 1), _integer(0), "Loader processes over all ranks. 0 starts none."),
     "prefetch_factor": Key(None, COUNT.optional(), "Steps that each worker reads ahead. None is 2."),
     "mix_prob": Key(

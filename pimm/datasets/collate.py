@@ -25,6 +25,14 @@ def is_cloud(sample: Any) -> bool:
     return "offset" in sample or any(is_offset_key(key) and key.replace("offset", "coord") in sample for key in sample)
 
 
+def natural_length(sample: Any) -> int | None:
+    """The points of a cloud, or the tokens of a dict of them. None for anything else."""
+    keys = list(sample) if isinstance(sample, Mapping) else []
+    if "offset" in keys:
+        return int(np.ravel(np.asarray(sample["offset"]))[-1])
+    return next((len(sample[key]) for key in ("tokens", "input_ids", "coord") if key in keys), None)
+
+
 def join_offsets(offsets: Sequence[Any]) -> torch.Tensor:
     """The cumulative ends of several parts laid one after another."""
     ends: list[int] = []

@@ -56,6 +56,7 @@ def batching_of(cfg: Any, parallel: Parallel) -> Batching:
         max_bad_samples=cfg.data.get("max_bad_samples", 0),
         workers=Workers(cfg.num_worker_per_gpu, cfg.prefetch_factor, parallel.device.type == "cuda"),
         skipped=StepSet(cfg.skip_steps),
+        budget=cfg.micro_batch_budget,
     )
 
 

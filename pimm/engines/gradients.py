@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pimm.datasets.loading.batches import MicroBatch
+from pimm.engines import out_of_memory
 from pimm.engines.device import Uploader
 from pimm.parallel import Parallel
 from pimm.utils.events import is_scalar
@@ -81,12 +82,20 @@ class Accumulator:
         self.upload = Uploader(parallel.device)
         #: A power of two, so that dividing by it and multiplying again is exact.
         self.reference: float | None = None
+        self._running = 0
 
     def __call__(self, batches: Sequence[MicroBatch], step: int, scaler: Any, sync_free: bool) -> Totals:
         """`step` counts those before this one. With `sync_free`, nothing is read from the device."""
-        if len(batches) == 1 and not self.parallel.is_distributed:
-            return self._whole(batches[0], scaler, sync_free)
-        totals = self._in_parts(batches, step, scaler, sync_free)
+        try:
+            if len(batches) == 1 and not self.parallel.is_distributed:
+                return self._whole(batches[0], scaler, sync_free)
+            totals = self._in_parts(batches, step, scaler, sync_free)
+        except RuntimeError as error:
+            if out_of_memory.is_out_of_memory(error):
+                raise out_of_memory.explained(step + 1, batches, batches[self._running]) from error
+            raise
+        finally:
+            self._running = 0
         self.parallel.end_backward()
         return totals
 
@@ -135,7 +144,7 @@ class Accumulator:
         signalled: Any = 0
         loss_sum: Any = 0.0
         for index, batch in enumerate(batches):
-            is_last = index == len(batches) - 1
+            self._running, is_last = index, index == len(batches) - 1
             if index:
                 seed_all(seed_at(derive_seed(self.seed, "model", self.ranks.rank, index), step))
             with self.parallel.gradient_sync(is_last):

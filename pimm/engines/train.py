@@ -21,6 +21,7 @@ import torch
 
 from pimm.checkpoint.store import BEST
 from pimm.datasets.loading.batches import MicroBatch, Step
+from pimm.datasets.loading.budget import with_equal_passes
 from pimm.engines import data
 from pimm.engines.base import TrainerParts
 from pimm.engines.signals import Stopped
@@ -141,7 +142,8 @@ class TrainerBase(TrainerParts):
     def _steps(self) -> Any:
         if self.train_loader is not self._given_loader:
             raise RuntimeError("trainer.train_loader was replaced, which has no effect. Override build_train_loader.")
-        return self.feed.steps(self.epoch, self.state.steps_in_round)
+        steps = self.feed.steps(self.epoch, self.state.steps_in_round)
+        return steps if self.cfg.micro_batch_budget is None else with_equal_passes(steps)
 
     def _load_step(self, steps: Any) -> bool:
         """Take the next step's batches. False at the end of the round."""

@@ -22,6 +22,11 @@ def check_choosers(hooks: Sequence[HookBase]) -> None:
 
 def check_own_loader(cfg: Any, trainer_name: str) -> None:
     """For a trainer that builds its training loader without ours."""
+    if cfg.micro_batch_budget is not None:
+        raise ConfigError(
+            f"micro_batch_budget={cfg.micro_batch_budget} cuts between samples, and the loader that {trainer_name} "
+            "builds gives whole batches. Use gradient_accumulation_steps."
+        )
     stages = {
         "mix_prob": cfg.mix_prob,
         **{f"data.{key}": cfg.data.get(key) for key in ("collate", "packing", "replay")},
@@ -37,7 +42,7 @@ class Usage:
         self.cfg, self.trainer_name = cfg, trainer_name
         self.calls_after_backward = self.reads_val_loader = False
         self._said: set[str] = set()
-        self._reads_checked = -1
+        self._checked: tuple[int, bool] | None = None
 
     def _warn(self, text: str) -> None:
         if text not in self._said:
@@ -46,17 +51,18 @@ class Usage:
 
     def check_step(self, reads: set[tuple[str | None, str]], micro_batches: int, calls: HookCalls) -> None:
         """After `run_step`. `reads` are those of `CommInfo`."""
-        if len(reads) == self._reads_checked:
+        if (seen := (len(reads), micro_batches > 1)) == self._checked:
             return
-        self._reads_checked, name = len(reads), f"{self.trainer_name}.run_step"
+        self._checked, name = seen, f"{self.trainer_name}.run_step"
         if (unheard := calls.phases["after_backward"]) and not self.calls_after_backward:
             self._warn(f"{name} does not call self.after_backward(), so {unheard[0].label} never runs.")
         if micro_batches == 1:
             return
         if ("stepping", "micro_batches") not in reads:
+            key = "gradient_accumulation_steps" if self.cfg.micro_batch_budget is None else "micro_batch_budget"
             raise ConfigError(
-                f"gradient_accumulation_steps={self.cfg.gradient_accumulation_steps}: {name} is called once for all of "
-                "a step's batches, and reads only the first. Loop over comm_info['micro_batches'] in it."
+                f"{key}={self.cfg[key]}: {name} is called once for all of a step's batches, and reads only the first. "
+                "Loop over comm_info['micro_batches'] in it."
             )
         for call in calls.phases["before_step"]:
             if (call.label, "input_dict") in reads and (call.label, "micro_batches") not in reads:

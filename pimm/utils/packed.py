@@ -71,7 +71,7 @@ class BatchLayout:
     """What a micro-batch holds, found under its key "layout".
 
     `lengths` are the samples' real lengths, and `gen_lengths` the part of each that is the gen stream, if any.
-    `positions` counts padding too. An unpacked batch has 0 `packs`; `capacity` is 0 where none was set.
+    `positions` counts padding too. `packs` are those that begin here; `capacity` is 0 where none was set.
     `image_positions` is the room that the collate left for images, which a model can check against its own need.
     """
 

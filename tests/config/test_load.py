@@ -73,9 +73,9 @@ def test_inheritance_agrees_with_mmengine():
 def test_an_environment_variable_reads_as_in_mmengine(monkeypatch, value):
     if value is not None:
         monkeypatch.setenv("WIDTH", value)
-    file = write("c.py", BASE + "\nnumber = {{'$WIDTH:10'}}\ntext = '{{$WIDTH:10}}/data'")
+    file = write("c.py", BASE + "\nnumber = {{'$WIDTH:10'}}\nfolder = '{{$WIDTH:10}}/data'")
     ours, theirs = load_config(file), mmengine.Config.fromfile(file)
-    assert (ours.number, ours.text) == (theirs.number, theirs.text) == (int(value or 10), f"{value or 10}/data")
+    assert (ours.number, ours.folder) == (theirs.number, theirs.folder) == (int(value or 10), f"{value or 10}/data")
 
 
 def test_an_override_equals_an_edit():

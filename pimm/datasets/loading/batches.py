@@ -61,6 +61,9 @@ class Packing(Protocol):
     def stream(self, source: Stream, rank: int) -> Stream:
         """For an iterable dataset: the packs of `source`, which is that of the data rank `rank`."""
 
+    def length(self, sample: Any) -> int:
+        """The room that a sample of a pack takes."""
+
     def collate(self, packs: list[list[Any]], ids: list[list[Any]]) -> Any:
         """One micro-batch from its packs of loaded samples. No pack is empty. Runs in the workers."""
 

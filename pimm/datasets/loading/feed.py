@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Generator, Iterable, Iterator
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,14 +37,12 @@ class Batching:
     skipped: StepSet = field(default_factory=StepSet)
     #: Whether each micro-batch also carries its samples as they were before the collate.
     keeps_samples: bool = False
+    #: The most points or tokens in one forward pass.
+    budget: int | None = None
 
     @property
     def per_rank(self) -> int:
         return self.batch_size // self.ranks.size
-
-    def kept(self, samples: Iterable[Any]) -> list[Any] | None:
-        """Copies, since a collate may change its samples."""
-        return deepcopy(list(samples)) if self.keeps_samples else None
 
     def signature(self) -> dict[str, Any]:
         own = {"step_size": self.batch_size * self.accumulation, "seed": self.seed, "passes_per_round": self.passes}

@@ -11,9 +11,10 @@ from pimm.datasets import tally
 from pimm.datasets.loading.ahead import ReadAhead
 from pimm.datasets.loading.batches import MicroBatch, Step
 from pimm.datasets.loading.feed import Batching
+from pimm.datasets.loading.joining import join
 from pimm.datasets.loading.order import Order, ShuffledOrder
 from pimm.datasets.loading.samples import SampleLoader
-from pimm.datasets.mix import is_mixed, merge_pairs
+from pimm.datasets.mix import is_mixed
 from pimm.utils.errors import ConfigError, SampleError
 from pimm.utils.seeding import derive_seed, seed_at, seed_host
 
@@ -76,10 +77,8 @@ class StepFetcher:
             share = split_evenly(len(slots), parts, part, 1 + mixed)
             if not share and not split_evenly(len(slots), parts, part - batching.ranks.rank, 1 + mixed):
                 break  # Empty on every rank.
-            batch = self._load(slots[share.start : share.stop], first + share.start) or self._filler(pass_index)
-            if mixed:
-                batch.data = merge_pairs(batch.data)
-            micro_batches.append(batch)
+            loaded = self._load(slots[share.start : share.stop], first + share.start, mixed)
+            micro_batches += loaded or [self._filler(pass_index, mixed)]
         return Step(micro_batches, sum(map(len, slots)) if batching.packing else len(slots), tally.collect())
 
     def _own_indices(self, number: int) -> list[int]:
@@ -99,33 +98,28 @@ class StepFetcher:
             seed_host(self._collate_base)
             self.dataset.set_epoch(pass_index)
 
-    def _load(self, slots: Sequence[Any], first: int) -> MicroBatch | None:
-        if not slots:
-            return None
-        packing = self.batching.packing
-        if packing is None:
+    def _load(self, slots: Sequence[Any], first: int, mixed: bool) -> list[MicroBatch]:
+        if self.batching.packing is None:
             # An order of the dataset's own may repeat an index within a pass, and each visit deserves its own seed.
             positions = slots if type(self.order) is ShuffledOrder else range(first, first + len(slots))
-            ids, samples = self.samples.load(slots, self._sample_base, positions)
-            kept = self.batching.kept(samples)
-            seed_host(seed_at(self._collate_base, first))
-            return MicroBatch(self.batching.collate(samples), ids, len(ids), kept)
-        loaded = [self.samples.load(pack, self._sample_base, pack, replace=False) for pack in slots]
-        admitted = [[pair for pair in zip(*pack, strict=True) if pair[1] is not None] for pack in loaded]
-        pack_ids, packs = ([[pair[part] for pair in pack] for pack in admitted if pack] for part in (0, 1))
-        if not packs:
-            return None
+            ids, samples = self.samples.load(slots, self._sample_base, positions) if slots else ([], [])
+        else:
+            loaded = [self.samples.load(pack, self._sample_base, pack, replace=False) for pack in slots]
+            admitted = [[pair for pair in zip(*pack, strict=True) if pair[1] is not None] for pack in loaded]
+            ids, samples = ([[pair[part] for pair in pack] for pack in admitted if pack] for part in (0, 1))
+        if not samples:
+            return []
         seed_host(seed_at(self._collate_base, first))
-        ids, kept = list(chain.from_iterable(pack_ids)), self.batching.kept(chain.from_iterable(packs))
-        return MicroBatch(packing.collate(packs, pack_ids), ids, len(ids), kept)
+        return join(self.batching, ids, samples, mixed)
 
-    def _filler(self, pass_index: int) -> MicroBatch:
+    def _filler(self, pass_index: int, mixed: bool) -> MicroBatch:
         """A batch that counts for nothing, so that a rank with an empty share still joins the collectives."""
         counted, width = tally.collect(), min(self.batching.per_rank, 2)
         for first in range(0, len(self.order), width):
-            if batch := self._load(self.order.slots(pass_index, first, min(first + width, len(self.order))), first):
+            slots = self.order.slots(pass_index, first, min(first + width, len(self.order)))
+            if batches := self._load(slots, first, mixed):
                 tally.collect()
                 for event in counted:
                     tally.count(*event)
-                return MicroBatch(batch.data, (), 0)
+                return MicroBatch(batches[0].data, (), 0)
         raise SampleError("No sample of data.train could be loaded.")

@@ -15,9 +15,10 @@ from typing import Any
 from pimm.datasets import tally
 from pimm.datasets.loading.batches import MicroBatch, Step, Stream
 from pimm.datasets.loading.feed import Batching, IteratorFeed
+from pimm.datasets.loading.joining import join
 from pimm.datasets.loading.samples import report_bad_sample
 from pimm.datasets.loading.workers import Reader
-from pimm.datasets.mix import is_mixed, merge_pairs
+from pimm.datasets.mix import is_mixed
 from pimm.datasets.protocol import has_state
 from pimm.utils.errors import ConfigError
 from pimm.utils.seeding import derive_seed, seed_at, seed_host
@@ -154,21 +155,14 @@ class StepProducer:
     def _step(self, chunk: list[tuple[Any, Any]], epoch: int, number: int) -> Step:
         batching = self.batching
         seed_host(derive_seed(batching.seed, "collate", epoch, number, batching.ranks.rank))
+        mixed = is_mixed(batching.mix_prob, batching.seed, epoch, number)
         micro_batches = []
         for start in range(0, len(chunk), batching.per_rank):
             ids, samples = map(list, zip(*chunk[start : start + batching.per_rank], strict=True))
-            kept = batching.kept(itertools.chain.from_iterable(samples) if batching.packing else samples)
-            if batching.packing:
-                data, ids = batching.packing.collate(samples, ids), list(itertools.chain.from_iterable(ids))
-            else:
-                data = batching.collate(samples)
-            if is_mixed(batching.mix_prob, batching.seed, epoch, number):
-                data = merge_pairs(data)
-            micro_batches.append(MicroBatch(data, ids, len(ids), kept))
+            micro_batches += join(batching, ids, samples, mixed)
         if batching.ranks.size > 1:
-            micro_batches += [
-                MicroBatch(deepcopy(data), (), 0) for _ in range(batching.accumulation - len(micro_batches))
-            ]
+            data, missing = micro_batches[-1].data, batching.accumulation - len(micro_batches)
+            micro_batches += [MicroBatch(deepcopy(data), (), 0) for _ in range(missing)]
         return Step(micro_batches, sum(batch.samples for batch in micro_batches), tally.collect())
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pimm.datasets import tally
-from pimm.datasets.collate import collate_fn, is_offset_key
+from pimm.datasets.collate import collate_fn, is_offset_key, natural_length
 from pimm.datasets.packing.settings import PackingSettings
 from pimm.utils.errors import ConfigError
 from pimm.utils.packed import BatchLayout
@@ -63,10 +63,8 @@ class SampleFormat:
         keys = list(sample) if isinstance(sample, Mapping) else []
         if rule is not None:
             return _length_by_name(rule, sample, keys)
-        if "offset" in keys:
-            return int(np.ravel(np.asarray(sample["offset"]))[-1])
-        if key := next((key for key in ("tokens", "input_ids", "coord") if key in keys), None):
-            return len(sample[key])
+        if (length := natural_length(sample)) is not None:
+            return length
         raise ConfigError(
             f"data.packing cannot measure a {type(sample).__name__} with keys {keys}: it has no offset, tokens or "
             "input_ids. Give the dataset an encoder, or set data.packing.length to a key or a function."

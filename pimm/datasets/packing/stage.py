@@ -97,6 +97,9 @@ class PackingStage:
     def stream(self, source: Stream, rank: int = 0) -> PackedStream:
         return PackedStream(source, self.format, self.seed, self.packs_per_step, self.max_bad_samples, rank)
 
+    def length(self, sample: Any) -> int:
+        return self.format.length(sample)
+
     def collate(self, packs: list[list[Any]], ids: list[list[Any]]) -> Any:
         return self.format.collate_packs(packs)
 

@@ -115,7 +115,7 @@ class SequencePackingPadding(EveryN):
         sums["tokens"] += tokens
         sums["image_tokens"] += layout.image_positions or 0
         sums["positions"] += layout.positions if positions is None else int(positions)
-        if layout.packs:
+        if layout.packs or layout.capacity:
             sums["packs"] += layout.packs
             sums["packed_samples"] += len(layout.lengths)
             sums["packed_tokens"] += tokens * bool(layout.capacity)
