@@ -8,7 +8,8 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -118,11 +119,20 @@ class Submitter:
         refused = import_extra("submitit.core.utils", "slurm").FailedJobError
         try:
             executor = self._executor(commands)
-            with executor.batch():
+            with _outside_any_job(), executor.batch():
                 return [executor.submit(SlurmTask(command)) for command in commands]
         except refused as error:
             hint = " Without GPUs, add --options device=cpu." if "gres" in str(error).lower() else ""
             raise ConfigError(f"Slurm refused the job: {str(error).strip()}{hint}") from None
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A job sent from a shell of `srun --pty` would inherit that shell's CPUs, memory and count of tasks."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with import_extra("submitit.helpers", "slurm").clean_env() if "SLURM_JOB_ID" in os.environ else nullcontext():
+        os.environ.update(settings)
+        yield
 
 
 def require_slurm() -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pimm
-from pimm.config.imports import SNAPSHOT_VARIABLE, in_snapshot
+from pimm.config.imports import SNAPSHOT_VARIABLE, in_snapshot, shipped_root
 
 _PROGRAM = '''"""The pimm command, on the code in the folder `code` beside this file."""
 
@@ -40,6 +40,8 @@ def take_snapshot(job_dir: Path, import_dirs: Iterable[str]) -> None:
     on_path = [Path(os.path.abspath(entry)) for entry in (*sys.path, str(Path(pimm.__file__).parents[1]))]
     on_path = [folder for folder in dict.fromkeys(on_path) if folder.is_dir() and not _is_installed(folder)]
     roots = {*on_path, *(Path(folder) for folder in import_dirs if os.path.isdir(folder))}
+    if not _is_installed(shipped_root()):  # In a clone, they are edited like any others.
+        roots |= {config.parent for config in shipped_root().rglob("*.py")}
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
     imported = {Path(file).parent for file in files if isinstance(file, str)}
     imported = {folder for folder in imported if folder.is_absolute() and not _is_installed(folder)}

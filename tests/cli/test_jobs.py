@@ -14,8 +14,11 @@ import pytest
 
 from pimm.checkpoint.weights import read_weights
 from pimm.cli import main
+from pimm.config.imports import in_snapshot
 from pimm.jobs.grid import expand_grid
 from pimm.jobs.slurm import minutes_of
+from pimm.jobs.snapshot import take_snapshot
+from pimm.jobs.task import SlurmTask
 from pimm.utils.errors import ConfigError
 from tests.cli.test_processes import HOOK, SETTINGS
 from tests.slurm import needs_slurm, output_of, running_slurm, wait_until
@@ -83,6 +86,21 @@ def test_mistakes_are_found_before_the_queue(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_the_shipped_configs_of_a_clone_are_copied_and_data_is_linked():
+    Path("data").mkdir()
+    take_snapshot(job_dir := Path("job").absolute(), [os.getcwd()])
+    config = in_snapshot(ROOT / "configs/digits/point_cls.py", job_dir / "code")
+    assert config.is_file() and config.resolve() == config
+    assert in_snapshot(Path("data"), job_dir / "code").resolve() == Path("data").absolute()
+
+
+def test_a_job_that_is_cancelled_while_it_saves_does_not_requeue(capfd):
+    script = "trap '' USR1; trap 'exit 138' TERM; kill -USR1 $PPID; sleep 0.2; kill $PPID; while :; do sleep 0.1; done"
+    with pytest.raises(SystemExit, match="138"):
+        SlurmTask(["sh", "-c", script])()
+    assert "larger --save-seconds" in capfd.readouterr().err
+
+
 def test_times_are_read_as_slurm_reads_them():
     assert list(map(minutes_of, ["90", "5:01", "4:00:00", "2-1", "0-1:30", "1-0:0:1"])) == [90, 6, 240, 2940, 90, 1441]
 
@@ -125,8 +143,10 @@ def test_a_sweep_goes_on_where_it_was_and_ends_with_a_table_and_a_report(capfd):
 
 
 @needs_slurm
-def test_a_job_runs_the_submitted_code_saves_requeues_and_resumes(capsys):
+def test_a_job_runs_the_submitted_code_saves_requeues_and_resumes(capsys, monkeypatch):
     with running_slurm():
+        monkeypatch.setenv("SLURM_JOB_ID", "999")  # As in a shell of `srun --pty`, whose settings would fail the job.
+        monkeypatch.setenv("SLURM_MEM_PER_CPU", "1000000")
         assert main(["submit", "--config-file", "gated.py", "--sbatch", "hold"]) == 0
         job = re.search(r"Submitted job (\d+)", capsys.readouterr().out)[1]
         Path("gate_hook.py").write_text("raise SystemExit('edited since')")
