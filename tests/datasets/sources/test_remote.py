@@ -1,11 +1,13 @@
 """Datasets at URLs give what their local copies give."""
 
 import gzip
+import itertools
 import json
 import os
 import random
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +15,18 @@ import pytest
 import yaml
 
 from pimm.datasets import build_dataset
+from pimm.datasets.loading.samples import SampleLoader
 from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.sources import EnergonDataset, JsonConversations, WebDatasetShards
 from pimm.utils import remote
-from pimm.utils.blocks import BLOCK_BYTES
+from pimm.utils.blocks import BLOCK_BYTES, RemoteFile
 from pimm.utils.errors import ConfigError, StorageError
 from tests.clouds import write_clouds
 from tests.language import image_bytes, picture, write_tar
 from tests.scans import scan, write_scan
 from tests.storage import as_points, upload, write_point_shards
 from tests.support import assert_same, train, train_until
+from tests.videos import write as write_video
 
 
 def items(dataset):
@@ -151,3 +155,55 @@ def test_an_outage_is_not_a_damaged_sample(bucket, proxy, workers):
     proxy.fault = lambda request: "503" if request.range else None
     with pytest.raises(StorageError, match=r"\.tar could not be read"):
         train("run", num_worker=workers, **shards_run(url, max_bad_samples=100))
+
+
+def test_a_time_out_is_not_a_damaged_sample(bucket, proxy, monkeypatch):
+    monkeypatch.setattr("s3fs.S3FileSystem.read_timeout", 1)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    url = upload(write_point_shards(Path("data")), f"{bucket}/data")
+    WebDatasetShards(url)
+    shutil.rmtree(".cache/blocks-v1")
+    proxy.fault = lambda request: request.range and (time.sleep(3) or "drop")
+    with pytest.raises(StorageError, match="could not be read: ReadTimeoutError"):
+        train("run", **shards_run(url, max_bad_samples=100))
+
+
+def dataset_of_one_file(kind):
+    """The entry of a dataset whose files are in `data`, given that folder's URL."""
+    Path("data/train").mkdir(parents=True)
+    if kind == "mp4":
+        write_video(Path("data/a.mp4"), np.random.default_rng(0).integers(255, size=(30, 64, 64, 3), dtype=np.uint8))
+        return lambda url: dict(type="VideoFiles", path=url, height=8, width=8, num_video_frames=28, random_start=False)
+    if kind == "parquet":
+        import pyarrow
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.table({"text": [random.randbytes(10**5).hex()]}), "data/a.parquet")
+        return lambda url: dict(type="JsonConversations", path=url)
+    if kind == "jsonl":
+        turns = [dict(role="user", content="<image>What?"), dict(role="assistant", content="Noise")]
+        Path("data/a.jsonl").write_text(json.dumps(dict(messages=turns, image="a.png")))
+        Path("data/a.png").write_bytes(image_bytes(picture()))
+        return lambda url: dict(type="JsonConversations", path=f"{url}/a.jsonl")
+    write_scan(Path(f"data/train/a.{kind}"), scan())
+    return lambda url: dict(type="PointCloudFiles", data_root=url, fields=dict(segment="classification"))
+
+
+@pytest.mark.parametrize("kind", ["mp4", "parquet", "jsonl", "ply", "laz", "npz", "h5"])
+def test_no_format_s_library_hides_a_failed_read(bucket, monkeypatch, kind):
+    """Each read fails in turn, also those that a library makes from C."""
+    entry, read = dataset_of_one_file(kind)(upload("data", f"{bucket}/data")), RemoteFile.read
+
+    def failing(*arguments):
+        if next(reads) >= first_failure:
+            raise StorageError("The storage is down.")
+        return read(*arguments)
+
+    monkeypatch.setattr(RemoteFile, "read", failing)
+    for first_failure in itertools.count():
+        reads = itertools.count()
+        shutil.rmtree(".cache", ignore_errors=True)
+        with suppress(StorageError):
+            assert SampleLoader(build_dataset(entry)).load([0], 0, [0])[1]
+            break
+    assert 0 < next(reads) <= first_failure
