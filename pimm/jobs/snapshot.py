@@ -54,6 +54,8 @@ def take_snapshot(job_dir: Path, import_dirs: Iterable[str]) -> None:
 
 
 def _is_installed(folder: Path) -> bool:
+    if {"site-packages", "dist-packages"} & set(folder.parts):  # A cluster's modules put others on the path.
+        return True
     prefixes = {sys.prefix, sys.base_prefix, site.getuserbase()}
     return any(folder.is_relative_to(Path(prefix, part)) for prefix in prefixes for part in ("lib", "lib64", "bin"))
 

@@ -86,12 +86,15 @@ def test_mistakes_are_found_before_the_queue(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_the_shipped_configs_of_a_clone_are_copied_and_data_is_linked():
+def test_a_snapshot_copies_a_clone_s_configs_links_data_and_leaves_installed_packages(tmp_path):
     Path("data").mkdir()
+    (installed := tmp_path / "module/site-packages").mkdir(parents=True)
+    sys.path.append(str(installed))
     take_snapshot(job_dir := Path("job").absolute(), [os.getcwd()])
     config = in_snapshot(ROOT / "configs/digits/point_cls.py", job_dir / "code")
     assert config.is_file() and config.resolve() == config
     assert in_snapshot(Path("data"), job_dir / "code").resolve() == Path("data").absolute()
+    assert not in_snapshot(installed, job_dir / "code").exists()
 
 
 def test_a_job_that_is_cancelled_while_it_saves_does_not_requeue(capfd):

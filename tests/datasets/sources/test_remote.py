@@ -200,8 +200,9 @@ def test_no_format_s_library_hides_a_failed_read(bucket, monkeypatch, kind):
         return read(*arguments)
 
     monkeypatch.setattr(RemoteFile, "read", failing)
-    for first_failure in itertools.count():
-        reads = itertools.count()
+    first_failure = -1
+    while True:
+        first_failure, reads = first_failure + 1, itertools.count()
         shutil.rmtree(".cache", ignore_errors=True)
         with suppress(StorageError):
             assert SampleLoader(build_dataset(entry)).load([0], 0, [0])[1]
