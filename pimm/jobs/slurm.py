@@ -74,6 +74,8 @@ class Submitter:
                 f"--time {args.time} leaves no time to train, since the job saves --save-seconds {args.save_seconds} "
                 "before its limit, and Slurm may tell it a minute early."
             )
+        if args.max_requeues < 0:
+            raise ConfigError(f"--max-requeues {args.max_requeues} must be at least 0.")
         if re.search(r"[%\n\\]", str(job_dir)):
             raise ConfigError(f"Slurm would misread the path {str(job_dir)!r}. Name another with --job-dir.")
         workers = max(math.ceil(cfg.num_worker / args.num_machines) for cfg in configs)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,10 +59,15 @@ class Sweep:
         now = flatten(self.runs[name].cfg)
         then = self.started.get(name, {}).get("config", now)
         changed = [key for key in then | now if then.get(key) != now.get(key) and key not in _MAY_CHANGE]
-        if changed and read_record(self.folder / name).get("step"):
+        if then == now or not (record := read_record(self.folder / name)).get("step"):
+            return
+        if changed:
             raise ConfigError(
                 f"It was started with another {some(changed)}. Change that back, or name another save_path."
             )
+        for key, earlier in zip(("epoch", "max_iter"), record.get("length", ()), strict=False):
+            if (self.runs[name].cfg[key] or math.inf) < (earlier or math.inf):
+                raise ConfigError(f"It was started with {key}={earlier}. A sweep's runs can only be made longer.")
 
     def unfinished(self) -> list[str]:
         def is_finished(name: str, cfg: Any) -> bool:

@@ -76,6 +76,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(capsys, monkeypatch):
         ("--options save_path=old", "already holds a run"),
         ("--time soon", "must read like"),
         ("--time 2", "leaves no time to train"),
+        ("--max-requeues -1", "must be at least 0"),
         ("--sbatch ntasks=4", "Use --num-gpus"),
     ],
 )
@@ -143,6 +144,7 @@ def test_a_sweep_goes_on_where_it_was_and_ends_with_a_table_and_a_report(capfd):
     assert "optimizer.lr=0.05" in Path("my run/report.html").read_text()
     assert main([*words[:-1], "optimizer.lr=0.05,0.1"]) == 0 and "Run 1 of" not in capfd.readouterr().out
     assert main([*words, "--options", "batch_size=2"]) == 2 and "with another batch_size" in capfd.readouterr().err
+    assert main([*words, "--options", "epoch=7"]) == 2 and "only be made longer" in capfd.readouterr().err
 
 
 @needs_slurm
