@@ -91,7 +91,7 @@ KEYS: dict[str, Key] = {
     ),
     "evaluate": Key(True, FLAG, "Build the validation loader and run the evaluators."),
     "test_only": Key(False, FLAG, "Skip training: run `before_train`, the evaluators and `after_train`."),
-    "save_path": Key(None, TEXT, "The run's folder. None is a new one under `exp/<config name>/`."),
+    "save_path": Key(None, TEXT, "The run's folder, or a URL. None is a new one under `exp/<config name>/`."),
     "overwrite": Key(False, FLAG, "Replace the run that `save_path` holds."),
     "resume": Key(False, _choice(True, False, "auto"), 'Continue a run. `"auto"` starts afresh where there is none.'),
     "weight": Key(None, TEXT, "Initial weights or, with `resume=True`, the checkpoint to continue from."),
