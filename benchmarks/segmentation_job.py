@@ -20,6 +20,7 @@ from benchmarks.slices import logging_hooks, race
 from benchmarks.transforms import PIPELINE, room
 
 ROOMS, PASSES = 8, 1000
+OPTIMIZER = dict(lr=0.002, weight_decay=0.05, fused=True)
 
 
 def write_rooms(folder, points):
@@ -44,7 +45,7 @@ def job(rooms, crop):
         model=dict(
             type="DefaultSegmentorV2", num_classes=20, backbone_out_channels=64, backbone=MODEL, criteria=losses
         ),
-        optimizer=dict(type="AdamW", lr=0.002, weight_decay=0.05),
+        optimizer=dict(type="AdamW", **OPTIMIZER),
         scheduler=dict(type="OneCycleLR", max_lr=0.002),
         data=dict(train=dict(type="DefaultDataset", data_root=rooms, transform=transform, loop=PASSES)),
     )
@@ -81,7 +82,7 @@ def run_loop(settings, folder, end_step):
     from pimm.datasets.collate import collate_fn
 
     model, dataset = MODELS.build(settings["model"]), SameDraws(DATASETS.build(settings["data"]["train"]))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.002, weight_decay=0.05)
+    optimizer = torch.optim.AdamW(model.parameters(), **OPTIMIZER)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.002, total_steps=len(dataset))
     for batch in torch.utils.data.DataLoader(dataset, num_workers=1, collate_fn=collate_fn):
         optimizer.zero_grad()
@@ -106,11 +107,10 @@ def run_pointcept(settings, clone, folder, end_step):
     for owner in (torch.Tensor, torch.nn.Module):
         mock.patch.object(owner, "cuda", lambda self, **_: self).start()
     mock.patch("spconv.pytorch.ops.get_current_stream", lambda: 0).start()
-    cfg = Config.fromfile(f"{clone}/configs/_base_/default_runtime.py")
+    defaults = dict(Config.fromfile(f"{clone}/configs/_base_/default_runtime.py"))
     hooks = [dict(type="IterationTimer"), dict(type="InformationWriter")]
-    cfg.merge_from_dict(
-        settings | dict(save_path=folder, eval_epoch=1, evaluate=False, enable_wandb=False, hooks=hooks)
-    )
+    own = dict(save_path=folder, eval_epoch=1, evaluate=False, enable_wandb=False, hooks=hooks)
+    cfg = Config(defaults | settings | own)
     trainer = Trainer(default_setup(cfg))
     trainer.hooks.append(Clock())
     trainer.train()
@@ -121,7 +121,7 @@ def main(argv=None):
     parser.add_argument("--pointcept", metavar="DIR", help="a clone of Pointcept, with its dependencies installed")
     parser.add_argument("--points", type=int, default=200_000, help="in a room")
     parser.add_argument("--crop", type=int, default=10_000, help="voxels in a step")
-    parser.add_argument("--steps", type=int, default=20, help="in a round")
+    parser.add_argument("--steps", type=int, default=10, help="in a round")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args(argv)
     with quiet_folder() as rooms:

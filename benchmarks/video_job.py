@@ -118,8 +118,8 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=64, help="of a clip, in pixels")
     parser.add_argument("--width", type=int, default=256, help="of the transformer")
-    parser.add_argument("--steps", type=int, default=50, help="in a round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=100, help="in a round")
+    parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args(argv)
     with quiet_folder() as folder:
         write_job(folder, args.width)

@@ -2,10 +2,11 @@
 
 import importlib
 
+import psutil
 import pytest
 import torch
 
-from benchmarks import gpu_report
+from benchmarks import gpu_report, segmentation_job
 from tests.support import ROOT
 
 CASES = {
@@ -29,6 +30,30 @@ def test_it_runs_to_its_end(name, capfd, monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)
     importlib.import_module(f"benchmarks.{name}").main(flags.split())
     assert last in capfd.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, flags", [("segmentation_job", "--points 5000 --crop 300"), ("video_job", "--side 16")])
+def test_a_race_ends_and_leaves_no_rival(name, flags, capfd, monkeypatch):
+    monkeypatch.delenv("BENCH_RESULTS", raising=False)
+    importlib.import_module(f"benchmarks.{name}").main([*flags.split(), "--steps", "1", "--rounds", "1"])
+    assert "time a step" in capfd.readouterr().out
+    assert psutil.STATUS_STOPPED not in [child.status() for child in psutil.Process().children(recursive=True)]
+
+
+def test_the_hand_written_segmentation_loop_gets_pimm_s_batches(tmp_path):
+    class Recorder(torch.nn.Linear):
+        def forward(self, batch):
+            seen.append(batch["coord"])
+            return {"loss": super().forward(batch["coord"]).mean()}
+
+    seen = []
+    segmentation_job.write_rooms(tmp_path, 500)
+    settings = segmentation_job.job(str(tmp_path), 100) | dict(model=dict(type=Recorder, in_features=3, out_features=1))
+    segmentation_job.run_pimm(settings | dict(max_iter=2), 0, tmp_path, end_step=int)
+    with pytest.raises(StopIteration):
+        segmentation_job.run_loop(settings, tmp_path, end_step=iter([1]).__next__)
+    assert len(seen) == 4 and all(map(torch.equal, seen[:2], seen[2:]))
 
 
 @pytest.mark.slow
