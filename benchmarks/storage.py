@@ -5,6 +5,7 @@ this machine, so their work is counted against the remote readers. pimm starts e
 """
 
 import argparse
+import io
 import multiprocessing
 import os
 import shutil
@@ -21,15 +22,17 @@ from PIL import Image
 
 from benchmarks.checkpoint import Heavy
 from benchmarks.harness import compare, quiet_folder, report
-from benchmarks.shards import write_shard
 from benchmarks.workload import settings
 from pimm import HookBase
 from pimm.config import make_config
 from pimm.engines.train import Trainer
 from pimm.utils.cache import cache_dir
+from tests.language import write_tar
 from tests.storage import client_settings, new_bucket, running_s3, upload
 
 BATCH = 32
+# Samples, side, noise and JPEG quality. The photographs have about the pixels and the bytes of ImageNet's.
+IMAGES = {"thumbnails": (4096, 224, 8, 75), "photographs": (2048, 448, 44, 90)}
 
 
 def _serve(pipe, delay):
@@ -53,6 +56,16 @@ def slow_bucket(delay):
     finally:
         ours.send(None)
         server.join()
+
+
+def write_shard(path, samples, side, noise, quality):
+    draws, members = np.random.default_rng(0), []
+    for key in range(samples):
+        smooth = Image.fromarray(draws.integers(256 - noise, size=(8, 8, 3), dtype=np.uint8)).resize((side, side))
+        pixels = smooth + draws.integers(noise, size=(side, side, 1), dtype=np.uint8)
+        Image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG", quality=quality)
+        members += [(f"{key:07}.jpg", jpeg.getvalue()), (f"{key:07}.cls", b"7")]
+    write_tar(path, members)
 
 
 def prepare(sample):
@@ -91,12 +104,13 @@ def by_webdataset(urls, workers):
     return read
 
 
-def show_reading(root, bucket, args):
-    (folder := root / "shards").mkdir()
-    write_shard(folder / "0.tar", list(range(args.samples // args.shards)), args.side)
+def show_reading(kind, root, bucket, args):
+    (folder := root / kind).mkdir()
+    samples, *form = IMAGES[kind]
+    write_shard(folder / "0.tar", (args.samples or samples) // args.shards, *form)
     for number in range(1, args.shards):
         shutil.copy(folder / "0.tar", folder / f"{number}.tar")
-    url = upload(folder, f"{bucket}/shards")
+    url = upload(folder, f"{bucket}/{kind}")
     with quiet_folder() as scratch:
         readers = {
             "pimm, local disk": by_pimm(str(folder), args.workers, f"{scratch}/a"),
@@ -107,7 +121,7 @@ def show_reading(root, bucket, args):
             readers["webdataset, object storage"] = by_webdataset(urls, args.workers)
         seconds = compare(readers, args.rounds, warmup=0)
     megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
-    report(f"Samples per second from {megabytes:.0f} MB of shards", seconds, "0.8x, and webdataset's", speed=True)
+    report(f"Samples per second from {megabytes:.0f} MB of {kind}", seconds, "0.8x, and webdataset's", speed=True)
 
 
 class Stalls(HookBase):
@@ -129,7 +143,7 @@ class Stalls(HookBase):
 def show_saving(root, bucket, args):
     seconds = {}
     for name, folder in (("local disk", root / "run"), ("object storage", f"{bucket}/run")):
-        changes = dict(model=dict(type=Heavy, megabytes=args.megabytes), hooks=[dict(type=Stalls, rounds=15)])
+        changes = dict(model=dict(type=Heavy, megabytes=args.megabytes), hooks=[dict(type=Stalls, rounds=2 * args.rounds)])
         with quiet_folder():
             trainer = Trainer(make_config(settings(str(folder), max_iter=1, **changes)))
             trainer.train()
@@ -140,11 +154,11 @@ def show_saving(root, bucket, args):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--delay", type=float, default=0.03, help="seconds added to each request")
-    parser.add_argument("--samples", type=int, default=8192)
+    parser.add_argument("--only", nargs="+", choices=[*IMAGES, "saving"], default=[*IMAGES, "saving"])
+    parser.add_argument("--samples", type=int, help="in place of each kind's own number")
     parser.add_argument("--shards", type=int, default=16)
-    parser.add_argument("--side", type=int, default=224, help="the images' size")
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--megabytes", type=int, default=200, help="of the checkpoint, or 0 for none")
+    parser.add_argument("--megabytes", type=int, default=200, help="of the checkpoint")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
@@ -153,9 +167,11 @@ def main(argv=None):
         patch.dict(os.environ, PIMM_CACHE=f"{root}/cache"),
         slow_bucket(args.delay) as bucket,
     ):
-        show_reading(Path(root), bucket, args)
-        if args.megabytes:
-            show_saving(Path(root), bucket, args)
+        for kind in args.only:
+            if kind in IMAGES:
+                show_reading(kind, Path(root), bucket, args)
+            else:
+                show_saving(Path(root), bucket, args)
 
 
 if __name__ == "__main__":
