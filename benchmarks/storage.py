@@ -31,7 +31,7 @@ from tests.language import write_tar
 from tests.storage import client_settings, new_bucket, running_s3, upload
 
 BATCH = 32
-# Samples, side, noise and JPEG quality. The photographs have about the pixels and the bytes of ImageNet's.
+# Samples, side, noise and JPEG quality. That makes 8 kB and 92 kB a sample.
 IMAGES = {"thumbnails": (4096, 224, 8, 75), "photographs": (2048, 448, 44, 90)}
 
 

@@ -188,6 +188,7 @@ def test_one_of_several_rivals_gets_the_lease_even_if_its_answer_is_lost(url, pr
     assert not fs.list_files(url, recursive=True)
 
 
+@pytest.mark.skipif("PIMM_TEST_WEED" in os.environ, reason="SeaweedFS makes a bucket at the first write to it")
 def test_a_missing_bucket_is_named_before_training(bucket):
     with pytest.raises(StorageError, match=f"{bucket}-not/run.* could not be written"):
         train(f"{bucket}-not/run")
