@@ -141,9 +141,9 @@ class Stalls(HookBase):
 
 
 def show_saving(root, bucket, args):
-    seconds = {}
+    seconds, hooks = {}, [dict(type=Stalls, rounds=2 * args.rounds)]
     for name, folder in (("local disk", root / "run"), ("object storage", f"{bucket}/run")):
-        changes = dict(model=dict(type=Heavy, megabytes=args.megabytes), hooks=[dict(type=Stalls, rounds=2 * args.rounds)])
+        changes = dict(model=dict(type=Heavy, megabytes=args.megabytes), hooks=hooks)
         with quiet_folder():
             trainer = Trainer(make_config(settings(str(folder), max_iter=1, **changes)))
             trainer.train()
