@@ -37,7 +37,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--capacity", type=int, default=1024, help="tokens in a pack; the default is TRL's")
     parser.add_argument("--steps", type=int, default=3, help="in a round")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args(argv)
     rivals = {
         "hand-written loop": partial(run_loop, args.capacity),

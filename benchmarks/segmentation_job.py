@@ -122,7 +122,7 @@ def main(argv=None):
     parser.add_argument("--points", type=int, default=200_000, help="in a room")
     parser.add_argument("--crop", type=int, default=10_000, help="voxels in a step")
     parser.add_argument("--steps", type=int, default=10, help="in a round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args(argv)
     with quiet_folder() as rooms:
         write_rooms(rooms, args.points)
