@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pimm.parallel.tensors import is_sharded_tensor
+from pimm.parallel.dtensors import is_sharded_tensor
 from pimm.utils.errors import CheckpointError, ConfigError
 
 FORMAT_VERSION = 2

@@ -5,9 +5,9 @@
 
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from pimm._moved import moved_names
 from pimm.checkpoint.files import checksum, read_file, sync_folder, verify_file, write_file
 from pimm.checkpoint.format import MARKER
+from pimm.parallel.dtensors import is_sharded_tensor
 from pimm.utils.errors import CheckpointError, raise_storage_error
 from pimm.utils.fs import AnyPath, file_size, open_file
 from pimm.utils.torch_compat import load_shards_alone
@@ -88,10 +89,31 @@ def _placeholders(value: Any) -> Iterator[dict[str, Any]]:
             yield from _placeholders(child)
 
 
-def read_shards(folder: AnyPath, content: Any, mesh: Any = None) -> dict[str, Any]:
-    """The sharded tensors that `content` refers to: this rank's part of each on `mesh`, or else each whole."""
+class Target(NamedTuple):
+    """A sharded model that a checkpoint is read for. `tensors` are those of its own to fill, by their stored keys."""
+
+    device_type: str
+    tensors: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: torch.nn.Module, weights: Mapping[str, Any]) -> "Target | None":
+        """None unless `module` is sharded. `weights` are the stored entries that go into it under their own names."""
+        if (first := next(filter(is_sharded_tensor, module.parameters()), None)) is None:
+            return None
+        live = {name: own for name, own in module.state_dict().items() if is_sharded_tensor(own) and name in weights}
+        return cls(
+            first.device.type, {at["key"]: own for name, own in live.items() for at in _placeholders(weights[name])}
+        )
+
+
+def read_shards(folder: AnyPath, content: Any, target: Target | None = None) -> dict[str, Any]:
+    """The sharded tensors that `content` refers to, by their keys: each whole, or this rank's part for a `target`.
+
+    What is not read straight into the target is split evenly over all ranks, for `shard_like` to lay out later.
+    """
     from torch.distributed import checkpoint as dcp
     from torch.distributed import tensor as dtensor
+    from torch.distributed.device_mesh import init_device_mesh
 
     class Files(dcp.filesystem.FileSystem):
         def create_stream(self, path: Any, mode: str) -> Any:
@@ -106,14 +128,17 @@ def read_shards(folder: AnyPath, content: Any, mesh: Any = None) -> dict[str, An
             with open_file(folder / ".metadata") as file:
                 return _MetadataUnpickler(file).load()
 
-    def allocate(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-        if mesh is None:
-            return torch.empty(shape, dtype=dtype)
-        return dtensor.empty(
-            shape, dtype=dtype, device_mesh=mesh, placements=[dtensor.Shard(0) if shape else dtensor.Replicate()]
-        )
+    mesh = target and init_device_mesh(target.device_type, (dist.get_world_size(),))
 
-    shards = {entry["key"]: allocate(entry["shape"], entry["dtype"]) for entry in _placeholders(content)}
+    def allocate(key: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        if target is None:
+            return torch.empty(shape, dtype=dtype)
+        if (own := target.tensors.get(key)) is not None and (list(own.shape), own.dtype) == (shape, dtype):
+            return own
+        placement = dtensor.Shard(0) if shape else dtensor.Replicate()
+        return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[placement])
+
+    shards = {own["key"]: allocate(own["key"], own["shape"], own["dtype"]) for own in _placeholders(content)}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*single process")
@@ -124,4 +149,4 @@ def read_shards(folder: AnyPath, content: Any, mesh: Any = None) -> dict[str, An
     return shards
 
 
-__getattr__ = moved_names(__name__, shard_like="pimm.parallel.tensors")
+__getattr__ = moved_names(__name__, shard_like="pimm.parallel.dtensors")

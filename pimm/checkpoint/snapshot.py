@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pimm.checkpoint.format import MARKER, encode
-from pimm.parallel.tensors import is_sharded_tensor, local
+from pimm.parallel.dtensors import is_sharded_tensor, local
 from pimm.utils.nested import map_leaves
 from pimm.utils.torch_compat import with_local
 

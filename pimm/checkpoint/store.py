@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pimm.checkpoint.files import read_file, seal_of, sync_folder, verify_file
 from pimm.checkpoint.format import decode
-from pimm.checkpoint.sharded import STATE_FILE, read_shards, verify_folder
+from pimm.checkpoint.sharded import STATE_FILE, Target, read_shards, verify_folder
 from pimm.utils import comm
 from pimm.utils.errors import CheckpointError, ConfigError
 from pimm.utils.fs import AnyPath, as_path, free_name, remove
@@ -43,9 +43,9 @@ def verify_together(path: AnyPath) -> None:
         raise CheckpointError(problem)
 
 
-def complete(path: AnyPath, content: Any, mesh: Any = None) -> Any:
+def complete(path: AnyPath, content: Any, target: Target | None = None) -> Any:
     """`content`, a part of what `state_file(path)` holds, as it was before saving."""
-    return decode(content, read_shards(path, content, mesh) if path.is_dir() else None)
+    return decode(content, read_shards(path, content, target) if path.is_dir() else None)
 
 
 def is_sealed(path: AnyPath) -> bool:

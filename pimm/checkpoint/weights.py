@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ import torch
 
 from pimm.checkpoint.files import read_file, verify_file
 from pimm.checkpoint.remote_store import RemoteStore
-from pimm.checkpoint.sharded import STATE_FILE, verify_folder
+from pimm.checkpoint.sharded import STATE_FILE, Target, verify_folder
 from pimm.checkpoint.store import LAST, CheckpointStore, complete, state_file
-from pimm.parallel.tensors import shard_like
+from pimm.parallel.dtensors import is_sharded_tensor, local, shard_like
 from pimm.utils.errors import CheckpointError, ConfigError, some, suggest
 from pimm.utils.fs import AnyPath, PathLike, RemotePath, as_path, open_file
 
@@ -62,12 +63,29 @@ def _find_remote(given: RemotePath) -> AnyPath:
 
 def read_weights(path: PathLike, ema: bool = False, allow_pickle: bool = False) -> dict[str, Any]:
     """A state dict of whole tensors on the CPU, without wrapper prefixes. `ema` takes the averaged weights."""
-    source = find_checkpoint(path)
+    return _read(find_checkpoint(path), ema, allow_pickle, lambda _: None, mmap=False)
+
+
+def read_weights_for(
+    module: torch.nn.Module, path: PathLike, ema: bool, allow_pickle: bool, in_place: bool
+) -> dict[str, Any]:
+    """Like `read_weights`, but for a sharded `module` a rank reads only its parts. All ranks call this together.
+
+    With `in_place`, those of a sharded checkpoint go straight into the module's tensors of the same names.
+    """
+    source, is_sharded = find_checkpoint(path), any(map(is_sharded_tensor, module.parameters()))
+    mmap = is_sharded and isinstance(source, Path) and zipfile.is_zipfile(source)
+    return _read(source, ema, allow_pickle, lambda state: Target.of(module, state if in_place else {}), mmap)
+
+
+def _read(
+    source: AnyPath, ema: bool, allow_pickle: bool, target: Callable[[Any], Target | None], mmap: bool
+) -> dict[str, Any]:
     if source.suffix.lower() == ".safetensors":
         content = _read_safetensors(source)
     else:
         (verify_folder if source.is_dir() else verify_file)(source)
-        content = read_file(state_file(source), allow_pickle)
+        content = read_file(state_file(source), allow_pickle, mmap)
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
     if not isinstance(content, Mapping):
@@ -79,7 +97,7 @@ def read_weights(path: PathLike, ema: bool = False, allow_pickle: bool = False) 
             raise ConfigError(f"{source} holds no averaged weights: its run had no ModelEMA hook.")
         state = {**state, **averages[0]}
     if "format_version" in content:
-        return complete(source, state)
+        return complete(source, state, target(state))
     if not any(isinstance(value, torch.Tensor) for value in state.values()):
         raise ConfigError(f"{source} holds no weights. Its keys: {some(list(map(str, state)))}.")
     return strip_wrappers(state)
@@ -145,8 +163,17 @@ def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool
     report = LoadReport(loaded, missing, [key for key in state if key not in live])
     if strict and (report.missing or report.unexpected):
         raise ConfigError(f"The weights must match the model exactly. {describe(report)}")
-    module.load_state_dict(shard_like({key: state[key] for key in loaded}, live), strict=False)
+    module.load_state_dict({key: _placed(state[key], live[key]) for key in loaded}, strict=False)
     return report
+
+
+def _placed(saved: Any, live: Any) -> Any:
+    """A shard goes into its place at once, so that the model is never held twice."""
+    own = shard_like(saved, live)
+    if not (is_sharded_tensor(own) and is_sharded_tensor(live)):
+        return own
+    local(live.detach()).copy_(local(own))
+    return live
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

@@ -99,6 +99,11 @@ KEYS: dict[str, Key] = {
     "allow_pickle": Key(False, FLAG, "Let `weight` unpickle arbitrary objects, which can run code."),
     "device": Key("auto", Kind("a string", lambda value: isinstance(value, str)), "CUDA where present, else the CPU."),
     "parallel": Key({"strategy": "ddp"}, DICT, "How ranks share the model."),
+    "checkpoint_activations": Key(
+        False,
+        Kind("True, False or a list of class names", lambda value: isinstance(value, bool | list | tuple)),
+        "Compute each block's activations again in the backward pass, to save memory.",
+    ),
     "compile": Key(
         False,
         Kind("True, False or a dict", lambda value: isinstance(value, bool | Mapping)),
@@ -151,6 +156,10 @@ NESTED_KEYS: dict[str, Key] = {
     "data.names": Key(None, ANY, "The classes' names."),
     "parallel.strategy": Key("ddp", _choice("ddp", "fsdp2"), "Replicate the model, or shard it."),
     "parallel.wrap": Key(None, LIST.optional(), "Class names of the modules that FSDP2 gathers one at a time."),
+    "parallel.replicate": Key(1, COUNT, "Copies of the model under FSDP2, each sharded over its share of the ranks."),
+    "parallel.tensor": Key(1, COUNT, "Neighbouring ranks that take the same batch and split each planned layer."),
+    "parallel.plan": Key(None, DICT.optional(), "The layers that `parallel.tensor` splits. None asks the model."),
+    "parallel.init": Key(None, _choice("meta", None), '`"meta"`: no rank holds the whole of a sharded model.'),
     "watchdog.warning_threshold": Key(100, POSITIVE, "Seconds after which an operation counts as stalled."),
     "watchdog.verbose_interval": Key(600, POSITIVE, "Seconds between summaries of the timings."),
     "custom_imports.imports": Key(None, ANY, "A module's name, or several."),

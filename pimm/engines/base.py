@@ -110,7 +110,7 @@ class TrainerParts(TrainerServices):
     def _build(self) -> None:
         cfg, ranks = self.cfg, self.parallel.data
         seed_all(derive_seed(cfg.seed, "model"))
-        self.parallel.wrap(self.build_model())
+        self.parallel.build(self.build_model)
         seed_all(derive_seed(cfg.seed, "loaders"))
         self._build_feed()
         self.val_loader = self.build_val_loader()
@@ -164,11 +164,11 @@ class TrainerParts(TrainerServices):
         cfg, resume = self.cfg, self.resume
         self._written_config = facts.config_to_write(cfg, resume.facts if resume else None)
         signature = self.feed.signature() | {"optimizer_type": type(self.optimizer).__name__}
-        self.facts = facts.describe(self._written_config, self.device, signature, list(self.calls.hooks))
+        self.facts = facts.describe(self._written_config, self.parallel, signature, list(self.calls.hooks))
         if resume is not None:
             self.facts["run_id"] = resume.facts.get("run_id")
             resume.check(self.facts)
-            resume.read(self.module, self.parallel.mesh, self.feed.steps_per_epoch)
+            resume.read(self.module, self.feed.steps_per_epoch)
             self.checkpointer.restore(
                 resume.content, ["state_dict", "progress", "metric", "stepper", "counters", "loader"]
             )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pimm.engines.hooks.builder import identities
 from pimm.engines.hooks.default import PHASES, HookBase
-from pimm.parallel.tensors import shard_like
+from pimm.parallel.dtensors import shard_like
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import CheckpointError, ConfigError, add_note
 from pimm.utils.seeding import derive_seed, seed_all, seed_at

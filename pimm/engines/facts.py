@@ -9,6 +9,7 @@ from pimm.config import Config
 from pimm.config.dump import flatten
 from pimm.datasets.loading.skips import StepSet
 from pimm.datasets.packing.packer import TOLERANCE
+from pimm.parallel import Parallel
 from pimm.utils import comm
 
 
@@ -32,7 +33,7 @@ def config_to_write(cfg: Any, resumed: dict[str, Any] | None) -> Config:
     return written
 
 
-def describe(cfg: Any, device: torch.device, signature: dict[str, Any], hooks: list[str]) -> dict[str, Any]:
+def describe(cfg: Any, parallel: Parallel, signature: dict[str, Any], hooks: list[str]) -> dict[str, Any]:
     """The facts of a new run. `hooks` are their identities. All ranks call this together."""
     entries = zip(hooks, cfg.hooks, strict=False)
     return {
@@ -43,8 +44,9 @@ def describe(cfg: Any, device: torch.device, signature: dict[str, Any], hooks: l
         "length": [cfg.epoch, cfg.max_iter],
         "skip_steps": [[own[0], own[-1]] for own in StepSet(cfg.skip_steps).ranges],
         "world_size": comm.get_world_size(),
+        "data_ranks": parallel.data_size,
         "threads": torch.get_num_threads(),
-        "device": device.type,
+        "device": parallel.device.type,
         "torch": str(torch.__version__),
         "signature": signature,
         "config": flatten(cfg),

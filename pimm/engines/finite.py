@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pimm.parallel import DataRanks
-from pimm.parallel.tensors import whole
+from pimm.parallel.dtensors import whole
 from pimm.utils.errors import NonFiniteError, some
 from pimm.utils.torch_compat import foreach_norm
 

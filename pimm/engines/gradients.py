@@ -147,6 +147,7 @@ class Accumulator:
             self._running, is_last = index, index == len(batches) - 1
             if index:
                 seed_all(seed_at(derive_seed(self.seed, "model", self.ranks.rank, index), step))
+            self.parallel.check_batch(batch.data)
             with self.parallel.gradient_sync(is_last):
                 outputs, count = self._forward(batch, sync_free)
                 loss = outputs["loss"]

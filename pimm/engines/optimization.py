@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pimm.parallel.tensors import is_sharded_tensor, shard_like
+from pimm.parallel.dtensors import is_sharded_tensor, shard_like
 from pimm.utils.errors import ConfigError
 from pimm.utils.nested import map_leaves
 

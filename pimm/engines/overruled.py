@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from pimm.datasets.loading.skips import StepSet
+from pimm.utils import comm
 from pimm.utils.errors import some
 
 logger = logging.getLogger("pimm")
@@ -64,5 +65,14 @@ def _by_loss(cfg: Any, module: nn.Module) -> Iterator[str]:
 
 
 def _by_strategy(cfg: Any) -> Iterator[str]:
-    if cfg.parallel.get("wrap") is not None and cfg.parallel.get("strategy") != "fsdp2":
-        yield "parallel.wrap has no effect under DDP. Set parallel.strategy='fsdp2'."
+    own = cfg.parallel
+    splits, shards = own.get("tensor", 1) > 1, own.get("strategy") == "fsdp2"
+    for key in ("wrap", "init"):
+        if own.get(key) is not None and not (shards or splits):
+            yield f"parallel.{key} has no effect under DDP. Set parallel.strategy='fsdp2'."
+    if own.get("replicate", 1) > 1 and not shards:
+        yield "parallel.replicate has no effect under DDP. Set parallel.strategy='fsdp2'."
+    if own.get("plan") is not None and not splits:
+        yield "parallel.plan has no effect unless parallel.tensor is above 1."
+    if comm.get_world_size() == 1 and (splits or own.get("replicate", 1) > 1 or own.get("init")):
+        yield "One rank holds the whole model, so parallel.tensor, parallel.replicate and parallel.init have no effect."

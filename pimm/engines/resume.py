@@ -10,9 +10,17 @@ from torch import nn
 from pimm.checkpoint.files import read_file
 from pimm.checkpoint.format import decode
 from pimm.checkpoint.remote_store import open_store
+from pimm.checkpoint.sharded import Target
 from pimm.checkpoint.store import complete, state_file, verify_together
 from pimm.checkpoint.versions import SIGNATURE_NAMES, upgrade
-from pimm.checkpoint.weights import describe, find_checkpoint, load_weights, read_weights, rewrite_keys, strip_wrappers
+from pimm.checkpoint.weights import (
+    describe,
+    find_checkpoint,
+    load_weights,
+    read_weights_for,
+    rewrite_keys,
+    strip_wrappers,
+)
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import AnyPath, as_path
 
@@ -23,7 +31,8 @@ _RATE_KEYS = ("optimizer", "scheduler", "param_dicts")
 
 def load_initial_weights(cfg: Any, module: nn.Module, rules: Sequence[tuple[str, str | None, bool]]) -> None:
     """Load `cfg.weight`, through each rule (keywords, replacement, strict)."""
-    state = read_weights(cfg.weight, cfg.weight_ema, cfg.allow_pickle)
+    renames = any(replacement is not None for _, replacement, _ in rules)
+    state = read_weights_for(module, cfg.weight, cfg.weight_ema, cfg.allow_pickle, in_place=not renames)
     for keywords, replacement, _ in rules:
         if replacement is not None:
             state = rewrite_keys(state, keywords, replacement)
@@ -43,13 +52,14 @@ def find_resume(cfg: Any, record: dict[str, Any], location: str | None = None) -
     """
     if not cfg.resume:
         return None
+    mmap = cfg.parallel.get("init") == "meta"  # So that a rank reads only its own part of a single file.
     if cfg.resume is True and cfg.weight is not None and str(cfg.weight) != record.get("weight"):
         path = find_checkpoint(cfg.weight)
         verify_together(path)
-        return Resume(path, cfg.allow_pickle)
+        return Resume(path, cfg.allow_pickle, mmap)
     store = cfg.save_path and open_store(as_path(location or cfg.save_path) / "model")
     if own := store and store.newest_intact(record, cfg.weight):
-        return Resume(own, cfg.allow_pickle)
+        return Resume(own, cfg.allow_pickle, mmap)
     if cfg.resume is True:
         raise ConfigError(
             f"resume=True, and {location or cfg.save_path} holds no checkpoint. resume=auto starts afresh in that case."
@@ -60,9 +70,9 @@ def find_resume(cfg: Any, record: dict[str, Any], location: str | None = None) -
 class Resume:
     """One checkpoint, pimm's or Pointcept's, on its way back. `facts` are those of the run that wrote it."""
 
-    def __init__(self, path: AnyPath, allow_pickle: bool) -> None:
+    def __init__(self, path: AnyPath, allow_pickle: bool, mmap: bool = False) -> None:
         self.path = path
-        content = read_file(state_file(path), allow_pickle)
+        content = read_file(state_file(path), allow_pickle, mmap and path.is_file())
         if not isinstance(content, dict) or not {"state_dict", "optimizer", "epoch"} <= content.keys():
             raise ConfigError(
                 f"{path} holds weights alone, so there is nothing to resume. To start from them, set resume=auto."
@@ -105,11 +115,11 @@ class Resume:
         if self.facts["length"] != facts["length"]:  # A run that was stopped early may be made longer.
             del self.content["stop_reason"]
 
-    def read(self, module: nn.Module, mesh: Any, steps_per_round: int | None) -> None:
+    def read(self, module: nn.Module, steps_per_round: int | None) -> None:
         """Complete `content`, as `Checkpointer.restore` takes it. All ranks call this together."""
         saved = self.content
         if self.is_ours:
-            self.content = saved = complete(self.path, saved, mesh)
+            self.content = saved = complete(self.path, saved, Target.of(module, saved["state_dict"]))
         elif steps_per_round is None:
             raise ConfigError(f"Cannot resume from {self.path}: it counts rounds, and this data has no length.")
         else:

@@ -45,7 +45,8 @@ def _divide_over_ranks(cfg: Config, ranks: int) -> None:
             f"batch_size={cfg.batch_size} is the total over {ranks} ranks, so it must be a multiple of {ranks}."
         )
     cfg.batch_size_per_gpu = cfg.batch_size // ranks
-    for key in ("batch_size_val", "batch_size_test", "num_worker"):
+    cfg.num_worker_per_gpu = -(-cfg.num_worker // comm.get_world_size())
+    for key in ("batch_size_val", "batch_size_test"):
         cfg[f"{key}_per_gpu"] = 1 if cfg[key] is None else -(-cfg[key] // ranks)
 
 

@@ -18,7 +18,7 @@ from pimm.engines.gradients import Accumulator, Totals
 from pimm.engines.optimization import Optimization
 from pimm.engines.state import StepResult, TrainState
 from pimm.parallel import Parallel
-from pimm.parallel.tensors import local
+from pimm.parallel.dtensors import local
 from pimm.utils import torch_compat
 
 logger = logging.getLogger("pimm")

@@ -89,7 +89,7 @@ class FineTunedModel(nn.Module):
             if id(parameter) in reloadable:
                 owner, _, key = name.rpartition(".")
                 self._omitted[name] = self.get_submodule(owner), key
-                data = parameter.detach().cpu().contiguous().view(-1).view(torch.uint8)
+                data = parameter.detach().to("cpu", copy=True).reshape(-1).view(torch.uint8)  # NumPy pins what it sees.
                 checksum = zlib.crc32(data.numpy().data, checksum)
         if self._omitted:
             name = source.encode(errors="replace")[-_SOURCE_BYTES // 4 :].decode(errors="ignore")

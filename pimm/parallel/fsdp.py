@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pimm.parallel.tensors import is_sharded_tensor
+from pimm.parallel.blocks import find_blocks
+from pimm.parallel.dtensors import is_sharded_tensor
+from pimm.parallel.stand_ins import use_stand_ins
 from pimm.utils import comm, torch_compat
-from pimm.utils.errors import ConfigError, some, suggest
+from pimm.utils.errors import ConfigError, some
 from pimm.utils.nested import map_leaves
 
 logger = logging.getLogger("pimm")
@@ -37,7 +39,11 @@ def shard(model: nn.Module, names: Sequence[str] | None, mesh: Any, dtype: torch
     policy = fsdp.MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     # A block with tied weights stays with the root.
-    blocks = [block for block in _blocks(model, names) if all(uses[id(p)] == 1 for p in block.parameters())]
+    blocks = [
+        block
+        for block in find_blocks(model, names, "parallel.wrap")
+        if all(uses[id(p)] == 1 for p in block.parameters())
+    ]
     for unit in dict.fromkeys([*reversed(blocks), model]):
         if not is_unit(unit):
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
@@ -48,46 +54,17 @@ def shard(model: nn.Module, names: Sequence[str] | None, mesh: Any, dtype: torch
     return shards
 
 
-def _blocks(model: nn.Module, names: Sequence[str] | None) -> list[nn.Module]:
-    if names is None:
-        return list(model.shard_blocks() if hasattr(model, "shard_blocks") else _repeated_layers(model))  # type: ignore[operator]
-    present = {type(module).__name__ for module in model.modules()}
-    for name in set(names) - present:
-        raise ConfigError(f"parallel.wrap: the model has no module of class {name!r}.{suggest(name, present)}")
-    return [module for module in model.modules() if type(module).__name__ in names and module is not model]
-
-
-def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The composite members of the outermost `ModuleList`s."""
-    for child in module.children():
-        is_callable = type(child).forward is not nn.Module.forward
-        if isinstance(module, nn.ModuleList) and is_callable and any(True for _ in child.children()):
-            yield child
-        else:
-            yield from _repeated_layers(child)
-
-
 def _compute_in_stored_dtype(module: nn.Module, device_type: str) -> None:
     """Parameters travel in autocast's dtype. Widen those again that autocast would not have narrowed.
 
     Those are the vectors, such as a norm layer's, and outside autocast all of them.
     """
-    table = torch_compat.own_parameters(module)
-    dtypes = {name: own.dtype for name, own in table.items() if own is not None}
-    gathered: dict[str, Any] = {}
+    dtypes = {name: own.dtype for name, own in module.named_parameters(recurse=False, remove_duplicate=False)}
 
-    def widen(*_: Any) -> None:
-        is_mixed = torch.is_autocast_enabled(device_type)
-        gathered.update({name: table[name] for name in dtypes if table[name].ndim < 2 or not is_mixed})
-        table.update({name: own.to(dtypes[name]) for name, own in gathered.items()})
+    def widened(name: str, gathered: Tensor) -> Tensor:
+        return gathered if gathered.ndim > 1 and torch.is_autocast_enabled(device_type) else gathered.to(dtypes[name])
 
-    def put_back(*_: Any) -> None:
-        table.update(gathered)
-        gathered.clear()
-
-    if dtypes:
-        module.register_forward_pre_hook(widen)
-        module.register_forward_hook(put_back, prepend=True, always_call=True)
+    use_stand_ins(module, widened)
 
 
 def reshard(module: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -12,14 +12,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pimm.parallel import fsdp
+from pimm.parallel import fsdp, tensor
+from pimm.parallel.activations import checkpoint_activations
+from pimm.parallel.building import in_slices
 from pimm.parallel.ddp import Replicas, replicate
+from pimm.parallel.dtensors import first_difference, is_sharded_tensor, is_split_along, whole
+from pimm.parallel.mesh import MeshShape, data_mesh
 from pimm.parallel.ranks import DataRanks
-from pimm.parallel.tensors import first_difference, is_sharded_tensor, whole
 from pimm.utils import comm, torch_compat
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import exit_with_parent
+
+_BATCHES_CHECKED = 2
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -73,12 +78,13 @@ class Parallel:
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
         self.device = pick_device(cfg)
-        self.data = DataRanks.current()
+        self.data = DataRanks.of(cfg)
         self.data_rank, self.data_size = self.data.rank, self.data.size
         self.is_distributed, self.is_main = comm.get_world_size() > 1, comm.is_main_process()
         #: The device mesh of a sharded model, else None.
         self.mesh: Any = None
         self._strategy: Replicas | fsdp.Shards | None = None
+        self._unchecked_batches = _BATCHES_CHECKED
 
     @property
     def is_sharded(self) -> bool:
@@ -89,6 +95,23 @@ class Parallel:
         """Whether each backward must reach every parameter that trains."""
         return not (self.is_sharded or self.cfg.find_unused_parameters)
 
+    @property
+    def _wants_shards(self) -> bool:
+        return self.is_distributed and (self.cfg.parallel.get("strategy") == "fsdp2" or self.data.copies > 1)
+
+    def build(self, construct: Callable[[], nn.Module]) -> Any:
+        """`wrap` what `construct` returns. With `parallel.init="meta"`, no rank holds all of it meanwhile."""
+        if not (self._wants_shards and self.cfg.parallel.get("init") == "meta"):
+            return self.wrap(construct())
+        with in_slices() as building:
+            model = construct()
+            building.finish()
+            if any(map(is_sharded_tensor, model.parameters())):
+                raise ConfigError(
+                    "parallel.init='meta' needs a model that leaves the sharding to pimm. Remove that key."
+                )
+            return self.wrap(model)
+
     def wrap(self, model: nn.Module) -> Any:
         """Move, distribute and compile the model. Whatever of that it arrives with is kept."""
         cfg = self.cfg
@@ -97,7 +120,11 @@ class Parallel:
         if self.is_distributed and ddp is None and cfg.sync_bn:
             model = _sync_batch_norm(model, self.device)
         self.module = unwrap(model)
-        if self.is_sharded or (self.is_distributed and ddp is None and cfg.parallel.get("strategy") == "fsdp2"):
+        if blocks := cfg.checkpoint_activations:
+            checkpoint_activations(self.module, None if blocks is True else blocks)
+        if ddp is not None and self.data.copies > 1:
+            raise ConfigError(f"parallel.tensor={self.data.copies} cannot split a model that arrives in DDP.")
+        if self.is_sharded or (self._wants_shards and ddp is None):
             self._shard()
         elif self.is_distributed:
             if ddp is None:
@@ -110,17 +137,23 @@ class Parallel:
         return self.model
 
     def _shard(self) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-
-        cfg = self.cfg
+        cfg, shape = self.cfg, MeshShape.of(self.cfg.parallel)
+        if shape.tensor > 1:
+            torch_compat.require_torch("2.7", f"parallel.tensor={shape.tensor}")
         if self.device.type != "cuda":
             torch_compat.require_torch("2.7", f"parallel.strategy='fsdp2' on the device {self.device.type}")
         if self.is_sharded:  # By the user. The root takes whatever that left whole.
             self._strategy = fsdp.shard(self.module, [], self.mesh, None)
             return
-        self.mesh = init_device_mesh(self.device.type, (self.data_size,))
+        self.mesh = shape.build(self.device.type)
+        if shape.tensor > 1:
+            tensor.split_layers(self.module, cfg.parallel.get("plan"), self.mesh["tensor"])
         dtype = getattr(torch, cfg.amp_dtype) if cfg.enable_amp else None
-        self._strategy = fsdp.shard(self.module, cfg.parallel.get("wrap"), self.mesh, dtype)
+        self._strategy = fsdp.shard(self.module, cfg.parallel.get("wrap"), data_mesh(self.mesh), dtype)
+
+    def _along(self, dimension: str) -> Any:
+        """The ranks that differ from this one in that dimension of the mesh, if it has it."""
+        return self.mesh[dimension] if dimension in (getattr(self.mesh, "mesh_dim_names", None) or ()) else None
 
     def autocast(self, enabled: bool | None = None) -> AbstractContextManager[Any]:
         """Autocast to `amp_dtype`, by default as `enable_amp` says."""
@@ -132,6 +165,13 @@ class Parallel:
         if self._strategy is not None:
             self._strategy.begin_step()
 
+    def check_batch(self, batch: Any) -> None:
+        """Of a job's first batches, make sure that the ranks that split each layer have the same."""
+        if self._unchecked_batches:
+            self._unchecked_batches -= 1
+            if (mesh := self._along("tensor")) is not None:
+                tensor.check_same_batch(batch, mesh)
+
     def gradient_sync(self, on: bool) -> AbstractContextManager[None]:
         """Goes around one forward and backward. The ranks exchange gradients only if it is `on`, or they must."""
         return nullcontext() if self._strategy is None else self._strategy.gradient_sync(on)
@@ -140,6 +180,8 @@ class Parallel:
         """Complete the gradients, after a step's last backward."""
         if self._strategy is not None:
             self._strategy.end_backward()
+        if self.data.copies > 1 and (mesh := self._along("tensor")) is not None:
+            tensor.agree_on_gradients(self.module.parameters(), mesh)
 
     def reshard(self) -> None:
         """Put the shards back in place of the gathered parameters that a forward with no backward leaves."""
@@ -158,11 +200,24 @@ class Parallel:
 
     def check_replicas(self) -> None:
         """Stop if the ranks' copies of the weights have drifted apart."""
-        if isinstance(self._strategy, Replicas) and (name := first_difference(self._strategy.parameters)):
+        if name := self._first_drifted():
             raise RuntimeError(
                 f"The ranks hold different values of {name}, so no checkpoint is written. A hook, the model or the "
                 "optimizer changes it in a way that depends on the rank. Each rank draws its own random numbers."
             )
+
+    def _first_drifted(self) -> str | None:
+        if isinstance(self._strategy, Replicas):
+            return first_difference(self._strategy.parameters)
+        for dimension in ("replicate", "tensor"):
+            if (mesh := self._along(dimension)) is not None:
+                self.reshard()
+                copied = {
+                    name: own for name, own in self.module.named_parameters() if not is_split_along(own, dimension)
+                }
+                if name := comm.first_of(first_difference(copied, mesh)):
+                    return name
+        return None
 
 
 def _sync_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:

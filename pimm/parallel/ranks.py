@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from pimm.parallel.mesh import MeshShape
 from pimm.utils import comm
 
 
@@ -25,13 +26,22 @@ class DataRanks:
         """Those of this process."""
         return cls(comm.get_rank() // copies, comm.get_world_size() // copies, copies)
 
+    @classmethod
+    def of(cls, cfg: Any) -> "DataRanks":
+        """Those of this process in a run of `cfg`. The ranks of `parallel.tensor` take the same share."""
+        return cls.current(MeshShape.of(cfg.parallel).tensor)
+
+    @property
+    def is_first_copy(self) -> bool:
+        return comm.get_rank() % self.copies == 0
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Replace `tensor` by its sum over the shares, and return it."""
         return comm.all_reduce(self.counted_once(tensor))
 
     def counted_once(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor`, zeroed on all but the first process of a share, so that a sum over all counts each share once."""
-        return tensor.zero_() if comm.get_rank() % self.copies else tensor
+        return tensor if self.is_first_copy else tensor.zero_()
 
     def fewest(self, number: int) -> int:
         return int(comm.all_reduce(torch.tensor(number), "min"))

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import DataLoader
 
 from pimm.utils.errors import ConfigError
@@ -32,6 +33,12 @@ def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
     """Those of `arguments` that this release's `function` has."""
     known = inspect.signature(function).parameters
     return {name: value for name, value in arguments.items() if name in known}
+
+
+# Seeing every operation on tensors.
+
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 
 # One kernel for many tensors.
@@ -126,9 +133,9 @@ def refresh_gradient_dtypes(unit: Any) -> None:
         group._init_mp_dtypes()
 
 
-def broadcast_tensors(tensors: list[Tensor]) -> None:
-    """Overwrite them with rank 0's, in few messages."""
-    dist._broadcast_coalesced(dist.group.WORLD, tensors, 2**28, 0)  # type: ignore[arg-type]
+def broadcast_tensors(tensors: list[Tensor], group: Any = None) -> None:
+    """Overwrite them with those of the first rank in `group`, in few messages."""
+    dist._broadcast_coalesced(group or dist.group.WORLD, tensors, 2**28, 0)  # type: ignore[arg-type]
 
 
 def with_local(sharded: Any, local: Tensor) -> Tensor:
@@ -136,12 +143,12 @@ def with_local(sharded: Any, local: Tensor) -> Tensor:
     return type(sharded)(local, sharded._spec, requires_grad=False)
 
 
-def cut_like(whole: Tensor, sharded: Any) -> Tensor:
-    """This rank's part of `whole` as a DTensor laid out like `sharded`. All ranks call this together."""
-    from torch.distributed.tensor import distribute_tensor
+def own_part(whole: Tensor, sharded: Any) -> Tensor:
+    """A view of what this rank would hold of `whole`, were it laid out like `sharded`."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    local_only = accepted(distribute_tensor, src_data_rank=None)
-    return distribute_tensor(whole, sharded.device_mesh, sharded.placements, **local_only)
+    sizes, starts = compute_local_shape_and_global_offset(whole.shape, sharded.device_mesh, sharded.placements)
+    return whole[tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))]
 
 
 def load_shards_alone(tensors: dict[str, Any], reader: Any) -> None:

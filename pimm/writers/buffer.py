@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pimm.parallel.tensors import whole
+from pimm.parallel.dtensors import whole
 from pimm.utils.events import is_scalar, to_numbers
 from pimm.writers.console import Line
 from pimm.writers.dispatch import Dispatcher

@@ -8,7 +8,6 @@ import numpy as np
 from pimm.datasets.points.drawing import class_colors, draw_cloud
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import write_atomically
 from pimm.writers import media
@@ -55,7 +54,7 @@ class DrawClouds(HookBase):
                 outputs = model(dict(trainer.to_device(batch.data)))  # A rank with no cloud left still takes part.
                 if batch.samples:
                     rows.append((batch.ids[0], self._views(batch.data, outputs)))
-        rows = [row for part in comm.gather(rows) for row in part]
+        rows = [row for part in trainer.parallel.data.gather(rows) for row in part]
         if trainer.writer is not None:
             picture = np.vstack([views for _, views in sorted(rows, key=lambda row: row[0])])
             path = Path(trainer.cfg.save_path, "samples", f"step_{trainer.global_step:08d}_val_clouds.png")

@@ -174,10 +174,11 @@ class EveryNDrawSample(EveryN):
                 noise = fixed_noise(x0, range(len(x0))).to(x0.dtype)
                 samples = [heun_sample(model, noise, condition, g, self.num_sampling_step) for g in self.guidance]
                 grids["generated"] = [self._pixels(model, row.to(x0.dtype)) for row in (*samples, x0)]
+        ranks = trainer.parallel.data
         for kind, rows in grids.items():
             if comm.is_main_process():
                 self._log(trainer, self._tag(kind), rows, iteration)
-            if comm.get_rank() < self.n_sample_to_save and batches[0].samples:
+            if ranks.is_first_copy and ranks.rank < self.n_sample_to_save and batches[0].samples:
                 self._save(trainer, self._tag(kind), rows, iteration)
         return all(_is_video(rows) for rows in grids.values())
 
@@ -187,7 +188,7 @@ class EveryNDrawSample(EveryN):
             trainer.writer.add_video(f"video_{tag}", make_moving_grid(rows)[None], iteration, self.fps)
 
     def _save(self, trainer: Any, tag: str, rows: list[Tensor], iteration: int) -> None:
-        rank = "" if comm.is_main_process() else f"_rank{comm.get_rank()}"
+        rank = "" if comm.is_main_process() else f"_rank{trainer.parallel.data_rank}"
         stem = re.sub(r"[^\w-]", "_", f"step_{iteration:08d}_{tag}{rank}")
         folder = Path(trainer.cfg.save_path) / "samples"
         write_atomically(folder / f"{stem}.png", media.png(to_bytes(make_grid(rows)).numpy()))

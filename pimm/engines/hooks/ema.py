@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.parallel.tensors import local, shard_like
+from pimm.parallel.dtensors import local, shard_like
 from pimm.utils.errors import CheckpointError, ConfigError
 from pimm.utils.torch_compat import foreach_copy_, foreach_lerp_, own_buffers, own_parameters, unsaved_buffer_names
 

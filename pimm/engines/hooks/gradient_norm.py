@@ -6,7 +6,7 @@ import torch
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.parallel.tensors import whole
+from pimm.parallel.dtensors import whole
 from pimm.utils.errors import ConfigError
 from pimm.utils.torch_compat import foreach_norm
 

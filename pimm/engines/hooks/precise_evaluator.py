@@ -32,6 +32,10 @@ class PreciseEvaluator(HookBase):
         self.trainer.wants_ema(self.is_ema)
         if self.is_ema and self._tests_given_weights() and not self.trainer.cfg.weight_ema:
             raise ConfigError("test_only=True tests `weight` as it is loaded. For its average, set weight_ema=True.")
+        if self.trainer.parallel.is_sharded and self.trainer.cfg.parallel.get("init") == "meta":
+            self.trainer.logger.warning(
+                "PreciseEvaluator tests a whole model on each rank, despite parallel.init='meta'."
+            )
         # Built now, so that a mistake in `data.test` shows before training and not after it.
         self.tester = build_tester(self.trainer.cfg, self.trainer.module)
 

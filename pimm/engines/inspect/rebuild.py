@@ -72,7 +72,7 @@ def read_to(trainer: Trainer, number: int, checkpoint: AnyPath | None) -> Step:
     feed.keep_samples()
     if checkpoint is not None:
         resume = Resume(checkpoint, trainer.cfg.allow_pickle)
-        resume.read(trainer.module, trainer.parallel.mesh, feed.steps_per_epoch)
+        resume.read(trainer.module, feed.steps_per_epoch)
         trainer.checkpointer.restore(resume.content, ["progress", "loader"])
     if trainer.is_main:
         start = "its start" if checkpoint is None else f"where {checkpoint} left it"

@@ -14,7 +14,7 @@ from pimm.models.builder import MODELS
 from pimm.models.finetuning import FineTunedModel, add_lora, freeze_parameters, train_in_float32
 from pimm.models.sequence.head import OutputHead
 from pimm.models.sequence.isolation import isolate_samples, packed_arguments, probe_tokens
-from pimm.models.sequence.loading import load_model, merged, save_model, transformer_shape
+from pimm.models.sequence.loading import load_model, merged, save_model, tensor_plan, transformer_shape
 from pimm.models.sequence.router import find_router_loss
 from pimm.models.sequence.rows import Rows
 from pimm.models.sequence.tokens import check_batch, count_answers
@@ -85,6 +85,12 @@ class HuggingFaceCausalLM(FineTunedModel):
     def _transformer(self) -> Any:
         """The transformers model, with any adapters inside it."""
         return self.model.get_base_model() if self.has_lora else self.model
+
+    def tensor_plan(self, ranks: int) -> dict[str, str]:
+        """The layers that `parallel.tensor` splits."""
+        decoder = self._transformer.get_decoder()
+        prefix = next(name for name, module in self.named_modules() if module is decoder)
+        return {f"{prefix}.{key}": style for key, style in tensor_plan(self._transformer, ranks).items()}
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """`loss` over the supervised tokens, and their `loss_count`. In evaluation, more for `AnswerEvaluator`.

@@ -1,14 +1,17 @@
 """Builds a transformers model from a name, a folder or a config, reads its shape, and writes it back."""
 
+import fnmatch
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from pimm.models.sequence.flops import TransformerShape
+from pimm.parallel.building import is_building_in_slices
 from pimm.utils.errors import ConfigError, import_extra
 
 logger = logging.getLogger("pimm")
@@ -25,7 +28,8 @@ def load_model(auto_class: str, pretrained: Any, config: Any, **options: Any) ->
     if pretrained is not None:
         name = os.path.expanduser(pretrained)
         try:
-            model, report = auto.from_pretrained(name, output_loading_info=True, **options, **_plain(config or {}))
+            with _tensor_by_tensor() if is_building_in_slices() else nullcontext():
+                model, report = auto.from_pretrained(name, output_loading_info=True, **options, **_plain(config or {}))
         except (OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise ConfigError(
@@ -38,6 +42,34 @@ def load_model(auto_class: str, pretrained: Any, config: Any, **options: Any) ->
     if not isinstance(config, transformers.PretrainedConfig):
         raise ConfigError("Give pretrained='name or folder', or config=dict(model_type='llama', ...).")
     return auto.from_config(config, **options), []
+
+
+@contextmanager
+def _tensor_by_tensor() -> Iterator[None]:
+    """Left to itself, transformers reads ahead on other threads, and maps each file until it has read them all."""
+    from unittest.mock import patch
+
+    from safetensors import safe_open
+
+    def open_unmapped(*args: Any, **options: Any) -> Any:
+        return safe_open(*args, **options | ({"backend": "pread"} if "backend" in options else {}))
+
+    with (
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        patch("transformers.modeling_utils.safe_open", open_unmapped),
+    ):
+        yield
+
+
+def tensor_plan(model: Any, ranks: int) -> dict[str, str]:
+    """The language model's own plan for its layers, by their names in it. The embedding and the head stay whole."""
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    plan = {key: style for key, style in (config.base_model_tp_plan or {}).items() if "embedding" not in style}
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if heads % ranks and any("attn" in key and style == "colwise" for key, style in plan.items()):
+        raise ConfigError(f"parallel.tensor={ranks} must divide the {heads} key-value heads of {type(model).__name__}.")
+    names = [name for name, _ in decoder.named_modules()]
+    return {key: style for key, style in plan.items() if fnmatch.filter(names, key)}  # Some are of other variants.
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:

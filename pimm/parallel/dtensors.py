@@ -1,0 +1,79 @@
+"""Treats whole tensors and sharded ones (DTensors) alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pimm.utils import comm, torch_compat
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    """Whether `value` is a DTensor, without importing the module that defines it."""
+    return isinstance(value, Tensor) and hasattr(value, "to_local")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(value: Any) -> Any:
+    """All ranks' parts, joined. For a sharded tensor, all ranks call this together."""
+    return value.full_tensor() if hasattr(value, "full_tensor") else value
+
+
+def is_split_along(tensor: Any, dimension: str) -> bool:
+    """Whether the ranks along this dimension of the mesh hold different parts of `tensor`."""
+    names = getattr(getattr(tensor, "device_mesh", None), "mesh_dim_names", None) or ()
+    return dimension in names and not tensor.placements[names.index(dimension)].is_replicate()
+
+
+def _cut_like(saved: Any, live: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = live.device_mesh
+    if saved.shape != live.shape:  # Such as a factored moment. Whole on every rank, it combines with any layout.
+        return DTensor.from_local(whole(saved), mesh, [Replicate()] * mesh.ndim) if is_sharded_tensor(saved) else saved
+    if is_sharded_tensor(saved) and (saved.device_mesh, saved.placements) == (mesh, live.placements):
+        return saved
+    part = torch_compat.own_part(whole(saved), live).to(live.device, copy=True, memory_format=torch.contiguous_format)
+    return DTensor.from_local(part, mesh, live.placements, shape=live.shape, stride=live.stride())
+
+
+def shard_like(saved: Any, live: Any) -> Any:
+    """`saved`, with each tensor laid out as its counterpart in `live` is. All ranks call this together."""
+    if isinstance(saved, Tensor) and isinstance(live, Tensor):
+        return _cut_like(saved, live) if is_sharded_tensor(live) else whole(saved)
+    if isinstance(saved, dict) and isinstance(live, dict):
+        for key in (key for key in live if key in saved):
+            saved[key] = shard_like(saved[key], live[key])
+    elif isinstance(saved, list) and isinstance(live, list) and len(saved) == len(live):
+        return [shard_like(*pair) for pair in zip(saved, live, strict=True)]
+    return saved
+
+
+def first_difference(tensors: Mapping[str, Tensor], mesh: Any = None) -> str | None:
+    """The name of the first tensor whose bits differ between the ranks: all, or those of a one-dimensional `mesh`.
+
+    These ranks call this together.
+    """
+    if not tensors:
+        return None
+    # Integer sums wrap around, so they come out the same in any order and on any hardware.
+    words = {1: torch.int8, 2: torch.int16}
+    bits = (
+        local(t.detach()).contiguous().reshape(-1).view(words.get(t.element_size(), torch.int32))
+        for t in tensors.values()
+    )
+    sums = torch.stack([own.sum(dtype=own.dtype).long().cpu() for own in bits])
+    both = torch.stack([sums, -sums])
+    if mesh is None:
+        comm.all_reduce(both, "max")
+    else:
+        dist.all_reduce(both := both.to(mesh.device_type), dist.ReduceOp.MAX, group=mesh.get_group())
+    highest, negated_lowest = both
+    differs = (highest != -negated_lowest).tolist()
+    return next((name for name, flag in zip(tensors, differs, strict=True) if flag), None)

@@ -1,0 +1,114 @@
+"""Tensor parallelism: neighbouring ranks take the same batch, and each computes a part of every planned layer.
+
+A plan maps patterns of module names to styles, which have transformers' names. "colwise" splits a linear layer's
+outputs and "rowwise" its inputs, so a pair of them needs one all-reduce (Megatron-LM, arXiv 1909.08053).
+"""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pimm.parallel.dtensors import first_difference, is_split_along, local
+from pimm.parallel.stand_ins import use_stand_ins
+from pimm.utils import torch_compat
+from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.nested import map_leaves
+
+#: For a layer between a colwise and a rowwise one, such as a norm of each head: every rank sees a part of its input.
+SUMMED = "replicated_with_grad_allreduce"
+STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", SUMMED)
+
+
+def split_layers(model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> None:
+    """Split `model` in place over the one-dimensional `mesh`. Without a `plan`, by its `tensor_plan(ranks)`."""
+    if plan is None and hasattr(model, "tensor_plan"):
+        plan = model.tensor_plan(mesh.size())  # type: ignore[operator]
+    if not plan:
+        raise ConfigError(
+            f"parallel.tensor={mesh.size()}: {type(model).__name__} brings no plan. Name the layers to split, as in "
+            "parallel.plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
+        )
+    modules = dict(model.named_modules())
+    styles: dict[str, str] = {}
+    for pattern, style in plan.items():
+        if style not in STYLES:
+            raise ConfigError(
+                f"parallel.tensor: the plan has the style {style!r} for {pattern}, and pimm knows "
+                f"{', '.join(STYLES)}. Set parallel.plan to the layers that these fit."
+            )
+        if not (names := [name for name in modules if _matches(name, pattern)]):
+            raise ConfigError(f"parallel.plan: the model has no module {pattern!r}.{suggest(pattern, modules)}")
+        styles |= dict.fromkeys(names, style)
+    for name, style in styles.items():
+        if style == SUMMED:
+            _sum_gradients(modules[name], mesh)
+        else:
+            for layer in _linear_layers(modules[name], name, style):
+                _split(layer, name, style, mesh)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A `*` stands within one part of a dotted name. A pattern may leave out the first parts."""
+    parts, wanted = name.split("."), pattern.split(".")
+    return len(parts) >= len(wanted) and all(map(fnmatchcase, reversed(parts), reversed(wanted)))
+
+
+def _linear_layers(module: Any, name: str, style: str) -> list[nn.Module]:
+    """Of a layer with LoRA, its base and the one factor that touches the dimension that is split."""
+    layers = [module]
+    if hasattr(module, "lora_A") and not module.lora_variant:
+        layers = [module.base_layer, *(module.lora_B if style.startswith("colwise") else module.lora_A).values()]
+    if not all(isinstance(layer, nn.Linear) for layer in layers):
+        raise ConfigError(
+            f"parallel.tensor: {style!r} splits an nn.Linear, with or without plain LoRA, and {name} is a "
+            f"{type(module).__module__}.{type(module).__name__}. Set parallel.plan to other layers."
+        )
+    return layers
+
+
+def _split(layer: Any, name: str, style: str, mesh: Any) -> None:
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    is_colwise = style.startswith("colwise")
+    if (width := layer.out_features if is_colwise else layer.in_features) % mesh.size():
+        side = "outputs" if is_colwise else "inputs"
+        raise ConfigError(f"parallel.tensor={mesh.size()} must divide the {width} {side} of {name}.")
+    layout = None if style in ("colwise", "rowwise") else Replicate()
+    how = ColwiseParallel(output_layouts=layout) if is_colwise else RowwiseParallel(input_layouts=layout)
+    trains = {key: own.requires_grad for key, own in layer.named_parameters()}
+    parallelize_module(layer, mesh, how, **torch_compat.accepted(parallelize_module, src_data_rank=None))
+    for key, own in layer.named_parameters():
+        own.requires_grad_(trains[key])
+
+
+def _sum_gradients(module: nn.Module, mesh: Any) -> None:
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    def summing(_: str, parameter: Tensor) -> Tensor:
+        return DTensor.from_local(parameter, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+
+    for part in module.modules():
+        use_stand_ins(part, summing)
+
+
+def agree_on_gradients(parameters: Iterable[nn.Parameter], mesh: Any) -> None:
+    """Each rank computes the gradients of what is not split. A GPU's sums vary, so all take the first rank's."""
+    gradients = (own.grad for own in parameters if own.grad is not None and not is_split_along(own, "tensor"))
+    if own := [local(gradient) for gradient in gradients if local(gradient).numel()]:
+        with torch.no_grad():
+            torch_compat.broadcast_tensors(own, mesh.get_group())
+
+
+def check_same_batch(batch: Any, mesh: Any) -> None:
+    """Stop unless the ranks that split a layer were given the same tensors."""
+    tensors: list[Tensor] = []
+    map_leaves(batch, lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) and not leaf.is_sparse else None)
+    if first_difference({str(number): own for number, own in enumerate(tensors, 1)}, mesh):
+        raise ConfigError(
+            f"parallel.tensor={mesh.size()}: the ranks that split each layer got different batches. A stream or a "
+            "loader of your own must take its share by pimm.parallel.DataRanks.of(cfg), and not by the global rank."
+        )
