@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 NAMES = (
     *("segmentation_job", "chat_job", "video_job"),
-    *("step", "loader", "startup", "ranks", "checkpoint", "validation", "ema", "transforms", "ptv3"),
+    *("step", "loader", "startup", "ranks", "checkpoint", "big_model", "validation", "ema", "transforms", "ptv3"),
     *("packing", "packed_training", "fine_tuning", "shards", "clips", "replay", "report", "growth", "crash"),
 )
 # These train a model to an accuracy, and run only by name.

@@ -8,7 +8,8 @@ Examples:
 
 import argparse
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ import pimm
 from pimm.utils.errors import CheckpointError, ConfigError
 from pimm.utils.fs import AnyPath, local_output, replacing
 from pimm.utils.logger import printable, show
+
+Adopt = Callable[[Any], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,16 +35,35 @@ def run(args: argparse.Namespace) -> int:
     if is_file and (output.is_dir() or args.adapter):
         raise ConfigError(f"The output {args.output!r} must name a file that ends in .safetensors, without --adapter.")
 
-    from pimm.checkpoint.weights import find_checkpoint, read_weights
+    from pimm.checkpoint.weights import find_checkpoint
+    from pimm.parallel.spilling import Spilling
 
     source = find_checkpoint(args.source)
+    if not _was_never_whole(source):
+        return _export(args, source, output, None)
+    with Spilling(next(folder for folder in output.absolute().parents if folder.is_dir())) as spilling:
+        return _export(args, source, output, spilling.adopt)
+
+
+def _was_never_whole(checkpoint: AnyPath) -> bool:
+    from pimm.checkpoint.files import read_file
+    from pimm.checkpoint.store import state_file
+
+    facts = read_file(state_file(checkpoint)).get("run", {}) if checkpoint.is_dir() else {}
+    return facts.get("config", {}).get("parallel.init") == repr("meta")
+
+
+def _export(args: argparse.Namespace, source: AnyPath, output: Path, adopt: Adopt | None) -> int:
+    """`adopt` moves a weight out of memory."""
+    from pimm.checkpoint.weights import read_weights
+
     try:
         state = read_weights(source, ema=args.ema, allow_pickle=args.allow_pickle)
     except (CheckpointError, ConfigError) as error:
         raise ConfigError(str(error).replace("set allow_pickle=True", "pass --allow-pickle")) from None
     origin = f"{'the averaged weights of ' * args.ema}{source}"
-    if not is_file:
-        _write_folder(Path(os.path.abspath(output)), source, state, args.adapter)
+    if output.suffix.lower() != ".safetensors":
+        _write_folder(Path(os.path.abspath(output)), source, state, args.adapter, adopt)
         show(printable(f"Wrote {output} ({', '.join(sorted(os.listdir(output)))}) from {origin}."))
         return 0
     tensors = _separate_tensors(state)
@@ -53,13 +75,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write_folder(folder: Path, checkpoint: AnyPath, state: Mapping[str, Any], adapter: bool) -> None:
+def _write_folder(
+    folder: Path, checkpoint: AnyPath, state: Mapping[str, Any], adapter: bool, adopt: Adopt | None
+) -> None:
     """The model is built from its run's config, and writes itself. `folder` appears whole or not at all."""
     from pimm.checkpoint.weights import load_weights
     from pimm.config import load_config
     from pimm.datasets.builder import COLLATES
     from pimm.engines.run_dir import run_config
     from pimm.models.builder import MODELS
+    from pimm.parallel.building import weight_by_weight
     from pimm.utils.seeding import derive_seed, seed_all
 
     otherwise = f"The output {folder.name!r} must name a file that ends in .safetensors"
@@ -67,7 +92,11 @@ def _write_folder(folder: Path, checkpoint: AnyPath, state: Mapping[str, Any], a
         raise ConfigError(f"{otherwise}: {checkpoint} is in no run's folder, whose config.py a model is built from.")
     cfg = load_config(config)
     seed_all(derive_seed(cfg.seed, "model"))
-    model = MODELS.build(cfg.model, where="model")
+    with weight_by_weight(adopt) if adopt else nullcontext():
+        model = MODELS.build(cfg.model, where="model")
+    if adopt:
+        for parameter in model.parameters():
+            adopt(parameter)
     if not hasattr(model, "export"):
         raise ConfigError(f"{otherwise}: {type(model).__name__} has no export(folder, adapter) method.")
     if folder.exists() and (not folder.is_dir() or os.listdir(folder)):

@@ -37,7 +37,7 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     state = _state_of(block)
-    if state or any(isinstance(value, dict | list) for value in (*args, *kwargs.values())):
+    if state or any(isinstance(value, (dict, list)) for value in (*args, *kwargs.values())):
         return _checkpointed_with_state(forward, args, kwargs, state)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)  # What torch.compile can trace.
 

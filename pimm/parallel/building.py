@@ -7,8 +7,9 @@ The ranks gather it again for the next operation that needs it. DeepSpeed's `zer
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -16,11 +17,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from pimm.parallel.dtensors import is_sharded_tensor
 from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError
+from pimm.utils.process import release_free_memory
 
 _LEAST_BYTES = 2**16  # A smaller tensor is not worth an exchange.
+_is_weight_by_weight = ContextVar("is_weight_by_weight", default=False)
 
 
 @dataclass
@@ -32,12 +37,21 @@ class _Record:
     own: Tensor | None = None
 
 
-def _storages(values: Any) -> list[UntypedStorage]:
+def is_large(storage: UntypedStorage) -> bool:
+    return storage.nbytes() >= _LEAST_BYTES
+
+
+def plain_tensors(values: Any) -> list[Tensor]:
+    """Those among an operation's arguments or results that lie whole in the host's memory."""
     tensors = (own for own in torch_compat.tree_leaves(values) if type(own) in (Tensor, nn.Parameter))
-    return [own.untyped_storage() for own in tensors if own.is_cpu and own.layout is torch.strided]
+    return [own for own in tensors if own.is_cpu and own.layout is torch.strided]
 
 
-def _bytes(storage: UntypedStorage) -> Tensor:
+def _storages(values: Any) -> list[UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in plain_tensors(values)]
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
@@ -66,8 +80,7 @@ class _Parking(torch_compat.TorchDispatchMode):
         return result
 
     def _is_new(self, storage: UntypedStorage) -> bool:
-        is_large = storage.nbytes() >= _LEAST_BYTES
-        return self.takes_new and is_large and storage.resizable() and storage not in self._records
+        return self.takes_new and is_large(storage) and storage.resizable() and storage not in self._records
 
     def _park_all_but(self, needed: list[UntypedStorage]) -> None:
         for storage in [storage for storage in self._whole if storage not in needed]:
@@ -77,10 +90,11 @@ class _Parking(torch_compat.TorchDispatchMode):
                 continue
             record = self._records[storage]
             record.size, width = storage.nbytes(), -(-storage.nbytes() // comm.get_world_size())
-            part = _bytes(storage)[comm.get_rank() * width :][:width]
+            part = as_bytes(storage)[comm.get_rank() * width :][:width]
             record.own = torch.empty(width, dtype=torch.uint8)
             record.own[: len(part)] = part
             storage.resize_(0)
+            release_free_memory()
 
     def _gather(self, storage: UntypedStorage) -> None:
         record = self._records[storage]
@@ -94,7 +108,7 @@ class _Parking(torch_compat.TorchDispatchMode):
                 "different tensors. Remove what depends on the rank, or on the order of a set, from its constructor."
             )
         storage.resize_(len(record.own) * comm.get_world_size())  # A few bytes more, where the ranks do not divide it.
-        dist.all_gather(list(_bytes(storage).chunk(comm.get_world_size())), record.own, group=comm.host_group())
+        dist.all_gather(list(as_bytes(storage).chunk(comm.get_world_size())), record.own, group=comm.host_group())
         record.own = None
         self._whole.add(storage)
 
@@ -106,43 +120,37 @@ class _Parking(torch_compat.TorchDispatchMode):
             self._gather(parked[number])
 
 
-def _own_the_memory(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+def _own_the_memory(parameter: nn.Parameter) -> None:
     """A weight that lies in a file reader's buffer could not be freed."""
-    if any(own.nbytes() >= _LEAST_BYTES and not own.resizable() for own in _storages(parameter)):
-        parameter.data = parameter.data.clone()  # type: ignore[union-attr]
+    if any(is_large(own) and not own.resizable() for own in _storages(parameter)):
+        parameter.data = parameter.data.clone()
 
 
-class Building:
-    """What `in_slices` yields."""
-
-    def __init__(self, parking: _Parking) -> None:
-        self._parking = parking
-        self._hook = nn.modules.module.register_module_parameter_registration_hook(_own_the_memory)
-
-    def finish(self) -> None:
-        """The constructor is done. Tensors that are made from now on are shards, and differ between the ranks."""
-        self._hook.remove()
-        self._parking.takes_new = False
-
-
-_is_active = False
-
-
-def is_building_in_slices() -> bool:
-    """Whether a loader of pretrained weights should read them one at a time, in this thread."""
-    return _is_active
+def build_in_slices(construct: Callable[[], nn.Module], shard: Callable[[nn.Module], Any]) -> Any:
+    """`shard(construct())`. All ranks call this together."""
+    parking = _Parking()
+    with parking:
+        with weight_by_weight(_own_the_memory):
+            model = construct()
+        if any(map(is_sharded_tensor, model.parameters())):
+            raise ConfigError("parallel.init='meta' needs a model that leaves the sharding to pimm. Remove that key.")
+        parking.takes_new = False  # What is made from now on are shards, which differ between the ranks.
+        sharded = shard(model)
+    parking.gather_the_rest()
+    return sharded
 
 
 @contextmanager
-def in_slices() -> Iterator[Building]:
-    """Build a model within the block, call `finish`, and shard it. All ranks do this together."""
-    global _is_active
-    parking = _Parking()
-    building, _is_active = Building(parking), True
+def weight_by_weight(adopt: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """Within the block, `adopt` gets each parameter that a module takes, and `loads_weight_by_weight` is true."""
+    token = _is_weight_by_weight.set(True)
     try:
-        with parking:
-            yield building
+        with register_module_parameter_registration_hook(lambda _module, _name, parameter: adopt(parameter)):
+            yield
     finally:
-        building.finish()
-        _is_active = False
-    parking.gather_the_rest()
+        _is_weight_by_weight.reset(token)
+
+
+def loads_weight_by_weight() -> bool:
+    """Whether a loader of pretrained weights should read them one at a time, in this thread."""
+    return _is_weight_by_weight.get()

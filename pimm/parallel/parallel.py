@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pimm.parallel import fsdp, tensor
 from pimm.parallel.activations import checkpoint_activations
-from pimm.parallel.building import in_slices
+from pimm.parallel.building import build_in_slices
 from pimm.parallel.ddp import Replicas, replicate
 from pimm.parallel.dtensors import first_difference, is_sharded_tensor, is_split_along, whole
 from pimm.parallel.mesh import MeshShape, data_mesh
@@ -101,16 +101,9 @@ class Parallel:
 
     def build(self, construct: Callable[[], nn.Module]) -> Any:
         """`wrap` what `construct` returns. With `parallel.init="meta"`, no rank holds all of it meanwhile."""
-        if not (self._wants_shards and self.cfg.parallel.get("init") == "meta"):
-            return self.wrap(construct())
-        with in_slices() as building:
-            model = construct()
-            building.finish()
-            if any(map(is_sharded_tensor, model.parameters())):
-                raise ConfigError(
-                    "parallel.init='meta' needs a model that leaves the sharding to pimm. Remove that key."
-                )
-            return self.wrap(model)
+        if self._wants_shards and self.cfg.parallel.get("init") == "meta":
+            return build_in_slices(construct, self.wrap)
+        return self.wrap(construct())
 
     def wrap(self, model: nn.Module) -> Any:
         """Move, distribute and compile the model. Whatever of that it arrives with is kept."""

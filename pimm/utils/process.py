@@ -1,6 +1,8 @@
 """What pimm's processes agree on: the signals that stop a run, and that none outlives its parent."""
 
+import ctypes
 import os
+import platform
 import shlex
 import shutil
 import signal
@@ -49,3 +51,9 @@ def own_command() -> list[str]:
 def inspect_command(run: object, step: int) -> str:
     """The command that shows the samples of a run's step."""
     return shlex.join(["pimm", "inspect", str(run), "--step", str(step)])
+
+
+def release_free_memory() -> None:
+    """Give the system back what this process has freed. glibc keeps the gaps in its heap, and reuses few of them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

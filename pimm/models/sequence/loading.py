@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from pimm.models.sequence.flops import TransformerShape
-from pimm.parallel.building import is_building_in_slices
+from pimm.parallel.building import loads_weight_by_weight
 from pimm.utils.errors import ConfigError, import_extra
 
 logger = logging.getLogger("pimm")
@@ -28,7 +28,7 @@ def load_model(auto_class: str, pretrained: Any, config: Any, **options: Any) ->
     if pretrained is not None:
         name = os.path.expanduser(pretrained)
         try:
-            with _tensor_by_tensor() if is_building_in_slices() else nullcontext():
+            with _tensor_by_tensor() if loads_weight_by_weight() else nullcontext():
                 model, report = auto.from_pretrained(name, output_loading_info=True, **options, **_plain(config or {}))
         except (OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
