@@ -1,7 +1,7 @@
 """Draws a combination of features, and holds it to the plain run. PIMM_DRAWS=500 draws more of them.
 
-Same run: workers, observers and a stop at any step change no bit. Same maths: ranks, sharding, accumulation, packing,
-fusing and memory format change the weights by no more than rounding does.
+Same run: workers, observers and a stop at any step change no bit. Same maths: ranks, meshes, accumulation, budgets,
+packing, fusing and memory format change the weights by no more than rounding does.
 """
 
 import os
@@ -14,7 +14,7 @@ from torch import nn
 
 from pimm import HookBase
 from pimm.checkpoint.weights import read_weights
-from pimm.utils import comm
+from pimm.parallel import DataRanks
 from tests.support import assert_same, hooks, rows, run_ranks, train, train_until
 
 DRAWS = int(os.environ.get("PIMM_DRAWS", 36))
@@ -35,12 +35,17 @@ class Draw(NamedTuple):
     freezes: bool
     channels_last: bool
     stop: int
+    mesh: str | None
+    budget: int | None
+    recomputes: bool
+    init: str | None
 
     @classmethod
     def of(cls, seed):
         choices = [[1, 2, 2, 3], ["ddp", "fsdp2"], [1, 2], [0, 1, 2], ["indexed", "indexed", "packed", "stream"]]
         choices += [[False, False, True], [False, True], [None, None, "bfloat16", "float16"], *[[False, True]] * 3]
-        return cls(seed, *map(random.Random(seed).choice, [*choices, range(1, STEPS + 1)]))
+        choices += [range(1, STEPS + 1), [None, None, "replicate", "tensor"], [None, 7], [False, True], [None, "meta"]]
+        return cls(seed, *map(random.Random(seed).choice, choices))
 
 
 class Clouds:
@@ -58,8 +63,11 @@ class Clouds:
 class CloudStream:
     """Takes turns with the other ranks. Its samples depend on their index alone."""
 
+    def bind_run(self, cfg, model):
+        self.ranks = DataRanks.of(cfg)
+
     def __iter__(self):
-        for index in range(comm.get_rank(), 36, comm.get_world_size()):
+        for index in range(self.ranks.rank, 36, self.ranks.size):
             torch.manual_seed(index)
             yield Clouds()[index]
 
@@ -67,7 +75,11 @@ class CloudStream:
 class Model(nn.Module):
     def __init__(self, channels_last):
         super().__init__()
-        layers = [nn.Conv2d(2, 4, 2), nn.Flatten()], [nn.Tanh(), nn.Linear(4, 4)], [nn.LayerNorm(4), nn.Linear(4, 1)]
+        layers = (
+            [nn.Conv2d(2, 4, 2), nn.Flatten(), nn.Tanh()],
+            [nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)],
+            [nn.LayerNorm(4), nn.Linear(4, 1)],
+        )
         self.blocks = nn.ModuleList(nn.Sequential(*own) for own in layers)
         self.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
@@ -94,6 +106,7 @@ def settings(draw, is_plain=False):
         data["replay"] = dict(cache_size=3, augment=dict(type="duplicate_batches", n=2))
     own = [dict(type="ModelEMA")] * draw.ema + [dict(type=Freeze)] * draw.freezes
     accumulation = 1 if is_plain else draw.accumulation
+    parallel = dict(strategy=draw.strategy, init=draw.init, **{draw.mesh: draw.ranks} if draw.mesh else {})
     return dict(
         seed=draw.seed,
         model=dict(type=Model, channels_last=draw.channels_last and not is_plain),
@@ -107,7 +120,9 @@ def settings(draw, is_plain=False):
         clip_grad=0.02,
         enable_amp=draw.amp is not None,
         amp_dtype=draw.amp or "float16",
-        parallel=dict(strategy=draw.strategy),
+        parallel=parallel | dict(plan={"blocks.1.0": "colwise", "blocks.1.2": "rowwise"}),
+        micro_batch_budget=None if is_plain or draw.replay else draw.budget,
+        checkpoint_activations=draw.recomputes and not is_plain,
         hooks=hooks(*own, dict(type="AnswerEvaluator", is_ema=draw.ema)),
     )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pimm.parallel import DataRanks
-from pimm.parallel.dtensors import whole
+from pimm.parallel.dtensors import layout_of, whole
 from pimm.utils.errors import NonFiniteError, some
 from pimm.utils.torch_compat import foreach_norm
 
@@ -16,9 +16,8 @@ def gradient_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
     """The L2 norm of them all, which is not finite if any value is not. With shards, all ranks call this together."""
     groups: dict[Any, list[Tensor]] = {}
     for gradient in gradients:
-        layout = (gradient.device_mesh, gradient.placements) if hasattr(gradient, "placements") else None  # type: ignore[attr-defined]
         dense = gradient.coalesce().values() if gradient.is_sparse else gradient
-        groups.setdefault((gradient.dtype, layout), []).append(dense)
+        groups.setdefault((gradient.dtype, layout_of(gradient)), []).append(dense)
     norms: list[Tensor] = []
     for (_, layout), group in groups.items():
         own = foreach_norm(group)

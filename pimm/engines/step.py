@@ -19,7 +19,7 @@ from pimm.engines.optimization import Optimization
 from pimm.engines.state import StepResult, TrainState
 from pimm.parallel import Parallel
 from pimm.parallel.dtensors import local
-from pimm.utils import torch_compat
+from pimm.utils import comm, torch_compat
 
 logger = logging.getLogger("pimm")
 
@@ -63,6 +63,9 @@ class Stepper:
         totals = self.accumulate(batches, self.state.global_step, scaler, sync_free)
         if scaler is not None:
             scaler.unscale_(optimizer)
+            if self.parallel.data.copies > 1:  # torch tells only the ranks on the first gradient's mesh.
+                for flag in torch_compat.overflow_flags(scaler, optimizer):
+                    comm.all_reduce(flag, "max")
         if isinstance(totals.correction, Tensor) or totals.correction != 1:
             _multiply(self._gradients(), totals.correction)
         after_backward(totals.outputs)

@@ -1,6 +1,6 @@
 """Treats whole tensors and sharded ones (DTensors) alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,10 +25,27 @@ def whole(value: Any) -> Any:
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 
+def layout_of(tensor: Any) -> Any:
+    """The mesh and the placements, or None for a whole tensor. One operation takes tensors of one layout."""
+    return (tensor.device_mesh, tensor.placements) if is_sharded_tensor(tensor) else None
+
+
 def is_split_along(tensor: Any, dimension: str) -> bool:
     """Whether the ranks along this dimension of the mesh hold different parts of `tensor`."""
     names = getattr(getattr(tensor, "device_mesh", None), "mesh_dim_names", None) or ()
     return dimension in names and not tensor.placements[names.index(dimension)].is_replicate()
+
+
+def whole_norms(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """The norm of each, in float32, with one exchange for each layout. All ranks call this together."""
+    groups: dict[Any, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        groups.setdefault(layout_of(tensor), []).append(place)
+    norms: dict[int, Tensor] = {}
+    for places in groups.values():
+        own = torch.stack(torch_compat.foreach_norm([tensors[place] for place in places], order))
+        norms.update(zip(places, whole(own).float(), strict=True))
+    return torch.stack([norms[place] for place in range(len(tensors))])
 
 
 def _cut_like(saved: Any, live: Any) -> Tensor:
@@ -37,7 +54,7 @@ def _cut_like(saved: Any, live: Any) -> Tensor:
     mesh = live.device_mesh
     if saved.shape != live.shape:  # Such as a factored moment. Whole on every rank, it combines with any layout.
         return DTensor.from_local(whole(saved), mesh, [Replicate()] * mesh.ndim) if is_sharded_tensor(saved) else saved
-    if is_sharded_tensor(saved) and (saved.device_mesh, saved.placements) == (mesh, live.placements):
+    if layout_of(saved) == layout_of(live):
         return saved
     part = torch_compat.own_part(whole(saved), live).to(live.device, copy=True, memory_format=torch.contiguous_format)
     return DTensor.from_local(part, mesh, live.placements, shape=live.shape, stride=live.stride())

@@ -35,7 +35,8 @@ class Spilling(torch_compat.TorchDispatchMode):
         with tempfile.NamedTemporaryFile(dir=self.folder) as file:
             file.write(as_bytes(storage).numpy().data)  # A full disk is an error here, and would be a signal later.
             file.flush()
-            self._spilled.add(mapped := UntypedStorage.from_file(file.name, True, storage.nbytes()))
+            mapped: Any = UntypedStorage.from_file(file.name, True, storage.nbytes())
+        self._spilled.add(mapped)
         release_free_memory()
         return mapped
 

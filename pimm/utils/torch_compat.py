@@ -85,6 +85,11 @@ def skip_on_device(optimizer: torch.optim.Optimizer, flag: Tensor) -> None:
     vars(optimizer).update(grad_scale=None, found_inf=flag)
 
 
+def overflow_flags(scaler: Any, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """What `unscale_` has found, and `update` will act on."""
+    return list(scaler._found_inf_per_device(optimizer).values())
+
+
 # Modules.
 
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from pimm import HookBase
 from pimm.checkpoint.weights import read_weights
+from pimm.engines.train import Trainer
 from pimm.parallel import DataRanks
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
@@ -128,6 +129,32 @@ class Stream:
 class Nudge(HookBase):
     def after_step(self):
         self.trainer.module.first.bias.detach().to_local().add_(comm.get_rank())
+
+
+class Overflow(HookBase):
+    """In one rank's part of a split layer."""
+
+    def before_train(self):
+        def spoil(gradient):
+            return gradient * (float("inf") if comm.get_rank() and self.trainer.global_step == 1 else 1)
+
+        layer = self.trainer.module.blocks[0].down
+        layer.register_forward_pre_hook(lambda own, _: own.weight.register_hook(spoil) and None)
+
+
+def overflowing(path):
+    run = STACK | dict(parallel=dict(tensor=2, plan=PLAN), enable_amp=True, hooks=hooks(dict(type=Overflow)))
+    trainer = train(path, **run | dict(train=dict(type=LowScale)))
+    return trainer.scaler.get_scale(), trainer.stepper.skipped
+
+
+class LowScale(Trainer):
+    def build_scaler(self):
+        return torch.amp.GradScaler("cpu", init_scale=8)
+
+
+def test_an_overflow_on_one_rank_lowers_the_scale_on_all(tmp_path):
+    assert run_ranks(2, overflowing, tmp_path) == [(4, 1)] * 2
 
 
 def mistakes(path):

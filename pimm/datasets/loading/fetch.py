@@ -99,6 +99,7 @@ class StepFetcher:
             self.dataset.set_epoch(pass_index)
 
     def _load(self, slots: Sequence[Any], first: int, mixed: bool) -> list[MicroBatch]:
+        ids: Sequence[Any]
         if self.batching.packing is None:
             # An order of the dataset's own may repeat an index within a pass, and each visit deserves its own seed.
             positions = slots if type(self.order) is ShuffledOrder else range(first, first + len(slots))

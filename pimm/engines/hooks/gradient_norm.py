@@ -1,14 +1,12 @@
 """Logs the size of the gradient."""
 
-from typing import Any
 
 import torch
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.parallel.dtensors import whole
+from pimm.parallel.dtensors import whole_norms
 from pimm.utils.errors import ConfigError
-from pimm.utils.torch_compat import foreach_norm
 
 
 @HOOKS.register_module()
@@ -47,8 +45,7 @@ class GradientNormLogger(HookBase):
         if not grads:
             return
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads.values()]
-        norms: Any = torch.stack(foreach_norm(dense, self.norm_type))
-        norms = whole(norms).float()
+        norms = whole_norms(dense, self.norm_type)
         values = {f"{self.prefix}/total": torch.linalg.vector_norm(norms, self.norm_type)}
         if self.log_per_layer:
             values |= {f"{self.prefix}/layers/{name}": norm for name, norm in zip(grads, norms, strict=True)}
