@@ -1,9 +1,11 @@
 """Time and memory at a usual size and at ten times it. `packing` and `shards` do the same for lengths and shards."""
 
 import argparse
+import json
 import time
 import tracemalloc
 from functools import partial
+from pathlib import Path
 
 import psutil
 import torch
@@ -12,7 +14,11 @@ from benchmarks.harness import compare, quiet_folder, report
 from benchmarks.workload import Tensors, settings
 from pimm import HookBase
 from pimm.config import default_hooks, make_config
+from pimm.datasets.sources.decoding import Limits
+from pimm.datasets.sources.records import RecordFile
 from pimm.engines.train import Trainer
+
+ROLES = ("user", "assistant")
 
 
 class Memory(HookBase):
@@ -86,6 +92,19 @@ def long_run(steps, rounds):
     report("Resuming, one step, and saving", seconds, "the same")
 
 
+def json_list(counts=(30_000, 300_000)):
+    chat = json.dumps({"messages": [{"role": role, "content": 'a "quoted" [word], ' * 25} for role in ROLES]})
+    print("\nOpening a JSON list")
+    for count in counts:
+        with quiet_folder() as folder:
+            size = Path(folder, "chats.json").write_text(f"[{', '.join([chat] * count)}]")
+            tracemalloc.start()
+            RecordFile(f"{folder}/chats.json", Limits()).record(count - 1)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        print(f"  {size / 1e6:.0f} MB: at most {peak / 2**20:.1f} MiB of Python and NumPy objects")
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000)
@@ -93,6 +112,7 @@ def main(argv=None):
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     long_run(args.steps, args.rounds)
+    json_list()
     sizes = {f"{size:,} samples": dict(data=dict(train=dict(type=Tensors, size=size))) for size in (10**7, 10**8)}
     hooks = {f"{count} hooks": dict(hooks=[*default_hooks(), *[dict(type=Idle)] * count]) for count in (5, 50)}
     tags = {f"{count:,} tags": dict(hooks=[*default_hooks(), dict(type=Tags, count=count)]) for count in (100, 1000)}
