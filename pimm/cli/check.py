@@ -35,17 +35,17 @@ def _check(config_file: str, options: Any) -> None:
     from pimm.engines.hooks.default import PHASES
     from pimm.utils import comm
 
-    trial, problems = try_config(config_file, options)
+    short_run, problems = try_config(config_file, options)
     lines = [
-        f"Model: {trial.size:,} parameters",
-        f"Data: {trial.data}",
-        f"Length: {trial.total_steps or '?'} steps",
+        f"Model: {short_run.size:,} parameters",
+        f"Data: {short_run.data}",
+        f"Length: {short_run.total_steps or '?'} steps",
         "",
     ]
-    lines += [f"{phase:<16}{', '.join(trial.phases[phase]) or '-'}" for phase in PHASES]
+    lines += [f"{phase:<16}{', '.join(short_run.phases[phase]) or '-'}" for phase in PHASES]
     verdict = (
-        f"No problem found in {trial.steps} steps, a short validation and a rehearsal of each hook. "
-        f"Nothing was lost in a resume from step {trial.saved_step}."
+        f"No problem found in {short_run.steps} steps, a short validation and a rehearsal of each hook. "
+        f"Nothing was lost in a resume from step {short_run.saved_step}."
     )
     if comm.is_main_process():
         show(printable("\n".join([*lines, ""])))

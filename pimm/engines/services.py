@@ -114,7 +114,7 @@ class TrainerServices:
         return next((hook for hook in self.hooks if hasattr(hook, "ema_scope")), None)
 
     def wants_ema(self, is_ema: bool | None) -> bool:
-        """Settles a hook's `is_ema`. None means the average if there is one."""
+        """Resolves a hook's `is_ema`. None means the average if there is one."""
         if is_ema and self.ema is None:
             raise ConfigError("is_ema=True, but no hook keeps an average. Add dict(type='ModelEMA') to hooks.")
         return self.ema is not None if is_ema is None else is_ema

@@ -27,7 +27,7 @@ logger = logging.getLogger("pimm")
 
 
 def load_tested_model(cfg: Any) -> nn.Module:
-    """`cfg.model` with every weight loaded. It also settles `cfg.save_path`, if that was left open."""
+    """`cfg.model` with every weight loaded. It also sets `cfg.save_path`, if that is None."""
     weight, is_ema = _weight(cfg)
     if cfg.save_path is None:
         is_in_run = weight.parent.name == "model" and _is_run(weight.parent.parent)

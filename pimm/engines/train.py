@@ -35,7 +35,7 @@ from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at
 
 TRAINERS = Registry("trainers", package="pimm.engines.trainers")
 
-_SLOWDOWN_WORTH_A_WORD = 1.6
+_DATA_SLOWDOWN_TO_WARN = 1.6
 
 
 class TrainerBase(TrainerParts):
@@ -233,7 +233,7 @@ class TrainerBase(TrainerParts):
     def _flush(self, data_slowdown: float) -> None:
         self.flush_pending()
         self.run_log.record_if_due(self.calls)
-        if data_slowdown >= _SLOWDOWN_WORTH_A_WORD and self.parallel.is_main and not self._has_advised:
+        if data_slowdown >= _DATA_SLOWDOWN_TO_WARN and self.parallel.is_main and not self._has_advised:
             self._has_advised, share = True, 1 - 1 / data_slowdown
             self.logger.warning(f"{share:.0%} of the time goes on waiting for data. {self.feed.remedy(data_slowdown)}")
 

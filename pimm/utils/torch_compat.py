@@ -132,7 +132,7 @@ def fsdp() -> ModuleType:
 
 
 def refresh_gradient_dtypes(unit: Any) -> None:
-    """FSDP2 settles them from the parameters that train at its first forward. Make it look again."""
+    """FSDP2 takes them from the parameters that train at its first forward. Make it look again."""
     state = unit._get_fsdp_state()
     for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
         group._init_mp_dtypes()

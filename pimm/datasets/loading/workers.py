@@ -155,7 +155,7 @@ def _receive(workers: list[_Worker], gpu: int | None, pins: bool) -> None:
 
 
 class _Pool(Reader):
-    """Deals the positions to the workers in turn, a few ahead."""
+    """Sends the positions to the workers in turn, a few ahead."""
 
     def __init__(self, function: Callable[[Any], Any], positions: Iterable[Any], workers: Workers) -> None:
         self._pid = os.getpid()
@@ -175,9 +175,9 @@ class _Pool(Reader):
         self._receiver = threading.Thread(target=_receive, args=arguments, name="pimm-receiver", daemon=True)
         self._receiver.start()
         self._tasks = zip(itertools.cycle(self._workers), positions)
-        self._deal(workers.processes * (workers.prefetch or 2))
+        self._submit(workers.processes * (workers.prefetch or 2))
 
-    def _deal(self, count: int) -> None:
+    def _submit(self, count: int) -> None:
         for worker, position in itertools.islice(self._tasks, count):
             self._awaited.append(worker)
             with suppress(ConnectionError):  # Its death is reported when its result is due.
@@ -196,7 +196,7 @@ class _Pool(Reader):
         if isinstance(item, Failure):
             self.close()
             raise item.kind(item.message) from WorkerTraceback(f"\n{item.trace}")
-        self._deal(1)
+        self._submit(1)
         return item
 
     def whereabouts(self) -> str:

@@ -1,7 +1,7 @@
 """The packs of every pass over an indexed dataset, as a pure function of the seed and the pass.
 
-The lengths are packed once, which fixes the number of packs. Each pass shuffles the packs and deals the samples of each
-length to that length's places, in the dataset's own order, so reads stay about as local as they are without packing.
+The lengths are packed once, which fixes the number of packs. Each pass shuffles the packs and puts the samples of each
+length in that length's places, in the dataset's own order, so reads stay about as local as they are without packing.
 Where few samples share a length, that alone would repeat the same packs, so neighbouring packs also trade samples.
 """
 
@@ -89,8 +89,8 @@ class PackedOrder:
             self._pass = held = None  # Freed before the next plan takes its memory.
             indices = self._longest_first(epoch)
             shuffled = np.argsort(permutation(self._packs, derive_seed(self.seed, "packs", epoch)))
-            dealt = np.concatenate([indices[places] for places in self._histogram.places(self._rooms_of(shuffled))])
-            self._pass = held = (epoch, dealt, np.concatenate([[0], np.cumsum(self._sizes[shuffled])]))
+            placed = np.concatenate([indices[places] for places in self._histogram.places(self._rooms_of(shuffled))])
+            self._pass = held = (epoch, placed, np.concatenate([[0], np.cumsum(self._sizes[shuffled])]))
         return held[1:]
 
     def _packs_of(self, epoch: int, block: int) -> list[list[int]]:

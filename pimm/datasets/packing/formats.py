@@ -78,7 +78,7 @@ class SampleFormat:
         if overflow == "error":
             raise self.overflow_error(name, length, room)
         cut = self._truncate(sample, length, room) if overflow == "truncate" else None
-        # Long samples are what the user expected. One that outgrew its plan is news.
+        # Samples above the capacity are expected. Only one that outgrew its planned length gets a warning.
         note = self._outgrown(name, length, room) if room < self.settings.capacity else None
         tally.count("dropped_samples" if cut is None else "truncated_samples", note=note)
         return cut

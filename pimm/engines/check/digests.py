@@ -60,29 +60,29 @@ def _is_plain_object(value: Any) -> bool:
 
 def memory_of(trainer: Any) -> dict[tuple[str, str], int]:
     """A digest for each (owner, attribute) of the hooks and of the model's modules."""
-    prints = {}
+    digests = {}
     for identity, hook in trainer.calls.hooks.items():
         owner = f"the hook {identity}"
         if is_builtin(type(hook)):
             if overrides(hook, "state_dict"):
-                prints[owner, "state_dict()"] = fingerprint(hook.state_dict())
+                digests[owner, "state_dict()"] = fingerprint(hook.state_dict())
             continue
         # What pimm's own classes keep for one process, such as timings, is theirs to judge.
         bases = (base for base in type(hook).__mro__ if is_builtin(base))
         methods = (value for base in bases for value in vars(base).values() if hasattr(value, "__code__"))
         inherited = {name for method in methods for name in method.__code__.co_names if name.startswith("_")}
-        prints |= _attributes(owner, "", hook, inherited | {"trainer"})
+        digests |= _attributes(owner, "", hook, inherited | {"trainer"})
     for name, module in trainer.module.named_modules():
         prefix = f"{name}." if name else ""
-        prints |= _attributes("the model", prefix, module, _MODULE_INTERNALS | {"trainer"})
+        digests |= _attributes("the model", prefix, module, _MODULE_INTERNALS | {"trainer"})
         for key in torch_compat.unsaved_buffer_names(module):
-            prints["the model", prefix + key] = fingerprint(getattr(module, key, None))
-    return prints
+            digests["the model", prefix + key] = fingerprint(getattr(module, key, None))
+    return digests
 
 
 def _attributes(owner: str, prefix: str, holder: Any, ignored: Any) -> dict[tuple[str, str], int]:
-    prints = {}
+    digests = {}
     for name in vars(holder).keys() - ignored:
         with suppress(Exception):  # An object that cannot be looked into is no reason to fail a check.
-            prints[owner, prefix + name] = fingerprint(vars(holder)[name])
-    return prints
+            digests[owner, prefix + name] = fingerprint(vars(holder)[name])
+    return digests

@@ -28,7 +28,7 @@ class CudaMeans(TorchFunctionMode):
 class _StartEpoch(int):
     """The first round, whose product with the steps in a round is the first step, also for a resume in mid-round.
 
-    Pointcept resumes only between rounds. Sonata and its kin thus set their schedules to
+    Pointcept resumes only between rounds. Sonata and similar models thus set their schedules to
     `trainer.start_epoch * len(trainer.train_loader)`, and would otherwise rewind them to the start of the round.
     """
 

@@ -107,9 +107,8 @@ class EveryNDrawSample(EveryN):
             raise ConfigError(f"Drawing needs a model with get_x0_and_condition and denoise, unlike {_name(model)}.")
         if any(self.guidance) and not hasattr(model, "drop_condition"):
             raise ConfigError(f"guidance={self.guidance} needs {_name(model)}.drop_condition. Or set guidance=[0].")
-        most = (
-            self.n_viz_sample * self.trainer.parallel.data_size
-        )  # One batch a rank. A stream deals its samples out in turns.
+        # One batch for each rank. The ranks take a stream's samples in turn.
+        most = self.n_viz_sample * self.trainer.parallel.data_size
         self._shown = self.trainer.build_eval_loader(dataset_name, self.n_viz_sample, max_samples=most)
 
     @contextmanager

@@ -1,6 +1,5 @@
 """Logs the size of the gradient."""
 
-
 import torch
 
 from pimm.engines.hooks.builder import HOOKS
