@@ -92,17 +92,18 @@ def _placeholders(value: Any) -> Iterator[dict[str, Any]]:
 class Target(NamedTuple):
     """A sharded model that a checkpoint is read for. `tensors` are those of its own to fill, by their stored keys."""
 
-    device_type: str
+    mesh: Any
     tensors: dict[str, Any]
 
     @classmethod
     def of(cls, module: torch.nn.Module, weights: Mapping[str, Any]) -> "Target | None":
         """None unless `module` is sharded. `weights` are the stored entries that go into it under their own names."""
-        if (first := next(filter(is_sharded_tensor, module.parameters()), None)) is None:
+        first: Any = next(filter(is_sharded_tensor, module.parameters()), None)
+        if first is None:
             return None
         live = {name: own for name, own in module.state_dict().items() if is_sharded_tensor(own) and name in weights}
         return cls(
-            first.device.type, {at["key"]: own for name, own in live.items() for at in _placeholders(weights[name])}
+            first.device_mesh, {at["key"]: own for name, own in live.items() for at in _placeholders(weights[name])}
         )
 
 
@@ -128,7 +129,9 @@ def read_shards(folder: AnyPath, content: Any, target: Target | None = None) -> 
             with open_file(folder / ".metadata") as file:
                 return _MetadataUnpickler(file).load()
 
-    mesh = target and init_device_mesh(target.device_type, (dist.get_world_size(),))
+    mesh = target and target.mesh
+    if mesh is not None and mesh.shape != (dist.get_world_size(),):
+        mesh = init_device_mesh(mesh.device_type, (dist.get_world_size(),))
 
     def allocate(key: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
         if target is None:

@@ -53,7 +53,8 @@ def _cut_like(saved: Any, live: Any) -> Tensor:
 
     mesh = live.device_mesh
     if saved.shape != live.shape:  # Such as a factored moment. Whole on every rank, it combines with any layout.
-        return DTensor.from_local(whole(saved), mesh, [Replicate()] * mesh.ndim) if is_sharded_tensor(saved) else saved
+        is_elsewhere = is_sharded_tensor(saved) and saved.device_mesh != mesh
+        return DTensor.from_local(whole(saved), mesh, [Replicate()] * mesh.ndim) if is_elsewhere else saved
     if layout_of(saved) == layout_of(live):
         return saved
     part = torch_compat.own_part(whole(saved), live).to(live.device, copy=True, memory_format=torch.contiguous_format)
@@ -85,7 +86,8 @@ def first_difference(tensors: Mapping[str, Tensor], mesh: Any = None) -> str | N
         local(t.detach()).contiguous().reshape(-1).view(words.get(t.element_size(), torch.int32))
         for t in tensors.values()
     )
-    sums = torch.stack([own.sum(dtype=own.dtype).long().cpu() for own in bits])
+    device = next(iter(tensors.values())).device
+    sums = torch.stack([own.sum(dtype=own.dtype).to(device, torch.int64) for own in bits]).cpu()
     both = torch.stack([sums, -sums])
     if mesh is None:
         comm.all_reduce(both, "max")

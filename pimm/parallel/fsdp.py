@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -25,8 +25,17 @@ def is_unit(module: nn.Module) -> bool:
     return hasattr(module, "set_requires_gradient_sync")
 
 
-def shard(model: nn.Module, names: Sequence[str] | None, mesh: Any, dtype: torch.dtype | None) -> "Shards":
-    """Shard `model` in place. `names` are the classes of its blocks, and `dtype` is that of autocast, if it is on."""
+def shard(
+    model: nn.Module,
+    names: Sequence[str] | None,
+    mesh: Any,
+    dtype: torch.dtype | None,
+    prepare: Callable[[nn.Module], None] = lambda _: None,
+) -> "Shards":
+    """Shard `model` in place. `names` are the classes of its blocks, and `dtype` is that of autocast, if it is on.
+
+    `prepare` gets each block, and last the model, just before it is sharded.
+    """
     if scalars := [name for name, parameter in model.named_parameters() if parameter.ndim == 0]:
         raise ConfigError(
             f"parallel.strategy='fsdp2' cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
@@ -46,6 +55,7 @@ def shard(model: nn.Module, names: Sequence[str] | None, mesh: Any, dtype: torch
     ]
     for unit in dict.fromkeys([*reversed(blocks), model]):
         if not is_unit(unit):
+            prepare(unit)
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
     shards = Shards(model)
     if dtype is not None:

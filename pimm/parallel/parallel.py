@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -139,10 +140,12 @@ class Parallel:
             self._strategy = fsdp.shard(self.module, [], self.mesh, None)
             return
         self.mesh = shape.build(self.device.type)
-        if shape.tensor > 1:
-            tensor.split_layers(self.module, cfg.parallel.get("plan"), self.mesh["tensor"])
         dtype = getattr(torch, cfg.amp_dtype) if cfg.enable_amp else None
-        self._strategy = fsdp.shard(self.module, cfg.parallel.get("wrap"), data_mesh(self.mesh), dtype)
+        shard = partial(fsdp.shard, self.module, cfg.parallel.get("wrap"), data_mesh(self.mesh), dtype)
+        if shape.tensor > 1:
+            self._strategy = shard(tensor.Splitter(self.module, cfg.parallel.get("plan"), self.mesh["tensor"]).split)
+        else:
+            self._strategy = shard()
 
     def _along(self, dimension: str) -> Any:
         """The ranks that differ from this one in that dimension of the mesh, if it has it."""

@@ -4,6 +4,7 @@ A plan maps patterns of module names to styles, which have transformers' names. 
 outputs and "rowwise" its inputs, so a pair of them needs one all-reduce (Megatron-LM, arXiv 1909.08053).
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,8 +23,33 @@ SUMMED = "replicated_with_grad_allreduce"
 STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", SUMMED)
 
 
-def split_layers(model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> None:
-    """Split `model` in place over the one-dimensional `mesh`. Without a `plan`, by its `tensor_plan(ranks)`."""
+class Splitter:
+    """Splits the layers of `model` over the one-dimensional `mesh`. Without a `plan`, by its `tensor_plan(ranks)`."""
+
+    def __init__(self, model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> None:
+        self.mesh, modules = mesh, dict(model.named_modules())
+        uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+        self._pending: dict[nn.Module, tuple[str, str]] = {}
+        for name, style in _styles(model, plan, mesh).items():
+            for layer in [modules[name]] if style == SUMMED else _linear_layers(modules[name], name, style):
+                if style != SUMMED and any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
+                    raise ConfigError(
+                        f"parallel.plan: {name} shares a weight, which splitting would untie. Leave it out."
+                    )
+                self._pending[layer] = (name, style)
+
+    def split(self, block: nn.Module) -> None:
+        """Split the layers in `block` that are still whole. A block at a time, so that FSDP2 can shard it at once."""
+        for layer in [layer for layer in block.modules() if layer in self._pending]:
+            name, style = self._pending.pop(layer)
+            if style == SUMMED:
+                _sum_gradients(layer, self.mesh)
+            else:
+                _split(layer, name, style, self.mesh)
+
+
+def _styles(model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> dict[str, str]:
+    """The style of each module that the plan names."""
     if plan is None and hasattr(model, "tensor_plan"):
         plan = model.tensor_plan(mesh.size())  # type: ignore[operator]
     if not plan:
@@ -42,12 +68,7 @@ def split_layers(model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) ->
         if not (names := [name for name in modules if _matches(name, pattern)]):
             raise ConfigError(f"parallel.plan: the model has no module {pattern!r}.{suggest(pattern, modules)}")
         styles |= dict.fromkeys(names, style)
-    for name, style in styles.items():
-        if style == SUMMED:
-            _sum_gradients(modules[name], mesh)
-        else:
-            for layer in _linear_layers(modules[name], name, style):
-                _split(layer, name, style, mesh)
+    return styles
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -107,7 +128,9 @@ def check_same_batch(batch: Any, mesh: Any) -> None:
     """Stop unless the ranks that split a layer were given the same tensors."""
     tensors: list[Tensor] = []
     map_leaves(batch, lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) and not leaf.is_sparse else None)
-    if first_difference({str(number): own for number, own in enumerate(tensors, 1)}, mesh):
+    if first_difference(
+        {str(number): own.clone(memory_format=torch.contiguous_format) for number, own in enumerate(tensors, 1)}, mesh
+    ):
         raise ConfigError(
             f"parallel.tensor={mesh.size()}: the ranks that split each layer got different batches. A stream or a "
             "loader of your own must take its share by pimm.parallel.DataRanks.of(cfg), and not by the global rank."

@@ -157,8 +157,16 @@ def test_an_overflow_on_one_rank_lowers_the_scale_on_all(tmp_path):
     assert run_ranks(2, overflowing, tmp_path) == [(4, 1)] * 2
 
 
+def tied():
+    model = Stack()
+    model.blocks[1].up.weight = model.blocks[0].up.weight
+    return model
+
+
 def mistakes(path):
     run = STACK | dict(parallel=dict(tensor=2, plan=PLAN))
+    with pytest.raises(ConfigError, match="blocks.0.up shares a weight"):
+        train(None, **run | dict(model=dict(type=tied)))
     for parallel, cause in [
         (dict(tensor=3), "parallel.tensor=3 needs a multiple of 3 ranks, and this job has 2"),
         (dict(tensor=2), "Stack brings no plan"),
