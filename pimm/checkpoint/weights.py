@@ -12,7 +12,7 @@ import torch
 from pimm.checkpoint.files import read_file, verify_file
 from pimm.checkpoint.remote_store import RemoteStore
 from pimm.checkpoint.sharded import STATE_FILE, Target, verify_folder
-from pimm.checkpoint.store import LAST, CheckpointStore, complete, state_file
+from pimm.checkpoint.store import LAST, CheckpointStore, complete, state_file, verify_together
 from pimm.parallel.dtensors import is_sharded_tensor, local, shard_like
 from pimm.utils.errors import CheckpointError, ConfigError, some, suggest
 from pimm.utils.fs import AnyPath, PathLike, RemotePath, as_path, open_file
@@ -63,7 +63,7 @@ def _find_remote(given: RemotePath) -> AnyPath:
 
 def read_weights(path: PathLike, ema: bool = False, allow_pickle: bool = False) -> dict[str, Any]:
     """A state dict of whole tensors on the CPU, without wrapper prefixes. `ema` takes the averaged weights."""
-    return _read(find_checkpoint(path), ema, allow_pickle, lambda _: None, mmap=False)
+    return _read(find_checkpoint(path), ema, allow_pickle, _verify_alone, lambda _: None, mmap=False)
 
 
 def read_weights_for(
@@ -75,16 +75,26 @@ def read_weights_for(
     """
     source, is_sharded = find_checkpoint(path), any(map(is_sharded_tensor, module.parameters()))
     mmap = is_sharded and isinstance(source, Path) and zipfile.is_zipfile(source)
-    return _read(source, ema, allow_pickle, lambda state: Target.of(module, state if in_place else {}), mmap)
+    verify = verify_together if is_sharded else _verify_alone
+    return _read(source, ema, allow_pickle, verify, lambda state: Target.of(module, state if in_place else {}), mmap)
+
+
+def _verify_alone(source: AnyPath) -> None:
+    (verify_folder if source.is_dir() else verify_file)(source)
 
 
 def _read(
-    source: AnyPath, ema: bool, allow_pickle: bool, target: Callable[[Any], Target | None], mmap: bool
+    source: AnyPath,
+    ema: bool,
+    allow_pickle: bool,
+    verify: Callable[[AnyPath], None],
+    target: Callable[[Any], Target | None],
+    mmap: bool,
 ) -> dict[str, Any]:
     if source.suffix.lower() == ".safetensors":
         content = _read_safetensors(source)
     else:
-        (verify_folder if source.is_dir() else verify_file)(source)
+        verify(source)
         content = read_file(state_file(source), allow_pickle, mmap)
     if isinstance(content, torch.nn.Module):
         content = content.state_dict()
@@ -181,6 +191,7 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 
 def _storage(value: Any) -> tuple[int, int] | None:
+    value = local(value)
     if type(value) is not torch.Tensor or value.layout is not torch.strided or not value.numel():
         return None
     return value.data_ptr(), value.numel()

@@ -92,7 +92,7 @@ class Accumulator:
             totals = self._in_parts(batches, step, scaler, sync_free)
         except RuntimeError as error:
             if out_of_memory.is_out_of_memory(error):
-                raise out_of_memory.explained(step + 1, batches, batches[self._running]) from error
+                raise out_of_memory.explained(self.parallel.cfg, step + 1, batches, batches[self._running]) from error
             raise
         finally:
             self._running = 0
@@ -147,7 +147,7 @@ class Accumulator:
             self._running, is_last = index, index == len(batches) - 1
             if index:
                 seed_all(seed_at(derive_seed(self.seed, "model", self.ranks.rank, index), step))
-            self.parallel.check_batch(batch.data)
+            self.parallel.check_batch(batch.data, batch.ids)
             with self.parallel.gradient_sync(is_last):
                 outputs, count = self._forward(batch, sync_free)
                 loss = outputs["loss"]

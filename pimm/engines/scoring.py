@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from pimm.checkpoint.weights import EMA_KEY, load_weights, read_weights
+from pimm.checkpoint.weights import EMA_KEY, load_weights, read_weights_for
 from pimm.engines.train import build_trainer
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import ConfigError
@@ -45,11 +46,12 @@ def score_checkpoints(cfg: Any, checkpoints: Sequence[AnyPath]) -> Iterator[tupl
 
 
 def _load(trainer: Any, path: AnyPath) -> None:
-    state = read_weights(path, allow_pickle=trainer.cfg.allow_pickle)
+    read = partial(read_weights_for, trainer.module, path, allow_pickle=trainer.cfg.allow_pickle, in_place=False)
+    state = read(ema=False)
     load_weights(trainer.module, state, strict=True)
     if trainer.ema is not None:
         try:
-            state = read_weights(path, ema=True, allow_pickle=trainer.cfg.allow_pickle)
+            state = read(ema=True)
         except ConfigError:
             logger.warning(f"{path} holds no averaged weights, so its plain weights are scored in their place.")
         trainer.ema.load_state_dict({"updates": 0, EMA_KEY: state})

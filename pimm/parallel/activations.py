@@ -39,16 +39,18 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
     state = _state_of(block)
     if state or any(isinstance(value, (dict, list)) for value in (*args, *kwargs.values())):
         return _checkpointed_with_state(forward, args, kwargs, state)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)  # What torch.compile can trace.
+    # torch.compile can trace this. torch puts back the generators of those devices whose tensors it gets by position.
+    named = [value for value in kwargs.values() if isinstance(value, Tensor)]
+    return checkpoint(lambda *own: forward(*own[: len(args)], **kwargs), *args, *named, use_reentrant=False)
 
 
 def _state_of(block: nn.Module) -> list[Entry]:
     """Copies of the block's buffers, and what stands in for its own parameters during this call."""
-    saved = torch_compat.saved_buffers(block)
+    tables = [torch_compat.own_buffers(part) for part in block.modules()]
+    state = [(table, name, own.clone()) for table in tables for name, own in table.items() if own is not None]
     table = torch_compat.own_parameters(block)
-    return [(torch_compat.own_buffers(owner), name, buffer.clone()) for owner, name, buffer in saved] + [
-        (table, name, own) for name, own in table.items() if own is not None and not isinstance(own, nn.Parameter)
-    ]
+    stand_ins = [name for name, own in table.items() if own is not None and not isinstance(own, nn.Parameter)]
+    return state + [(table, name, table[name]) for name in stand_ins]
 
 
 @torch.compiler.disable
@@ -72,7 +74,7 @@ def _checkpointed_with_state(forward: Callable[..., Any], args: Any, kwargs: Any
             first.clear()
             return forward(*own_args, **own_kwargs)
 
-    return checkpoint(run, *tensors, use_reentrant=False)  # By the tensors it knows whose generators to put back.
+    return checkpoint(run, *tensors, use_reentrant=False)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ The ranks gather it again for the next operation that needs it. DeepSpeed's `zer
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from pimm.parallel.dtensors import is_sharded_tensor
 from pimm.utils import comm, torch_compat
@@ -60,17 +61,14 @@ class _Parking(torch_compat.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.takes_new = True
+        self.takes_new = self._parks = True
         self._records: weakref.WeakKeyDictionary[UntypedStorage, _Record] = weakref.WeakKeyDictionary()
         self._whole: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._numbers = count()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         needed = [storage for storage in _storages((args, kwargs)) if storage in self._records]
-        if needed:
-            self._park_all_but(needed)
-        for storage in needed:
-            self._gather(storage)
+        self._make_whole(needed)
         result = function(*args, **(kwargs or {}))
         if new := [storage for storage in _storages(result) if self._is_new(storage)]:
             self._park_all_but(needed)
@@ -79,11 +77,29 @@ class _Parking(torch_compat.TorchDispatchMode):
                 self._whole.add(storage)
         return result
 
+    @contextmanager
+    def holding(self, values: Any) -> Iterator[None]:
+        """Within the block these tensors are whole, and nothing is parked."""
+        needed = [storage for storage in _storages(values) if storage in self._records]
+        with torch_compat.no_dispatch_modes():
+            self._make_whole(needed)
+        before, self._parks = self._parks, False
+        try:
+            yield
+        finally:
+            self._parks = before
+
     def _is_new(self, storage: UntypedStorage) -> bool:
         return self.takes_new and is_large(storage) and storage.resizable() and storage not in self._records
 
+    def _make_whole(self, needed: list[UntypedStorage]) -> None:
+        if needed:
+            self._park_all_but(needed)
+        for storage in needed:
+            self._gather(storage)
+
     def _park_all_but(self, needed: list[UntypedStorage]) -> None:
-        for storage in [storage for storage in self._whole if storage not in needed]:
+        for storage in [storage for storage in self._whole if self._parks and storage not in needed]:
             self._whole.remove(storage)
             if not storage.resizable():  # NumPy shares it by now.
                 del self._records[storage]
@@ -120,6 +136,20 @@ class _Parking(torch_compat.TorchDispatchMode):
             self._gather(parked[number])
 
 
+class _DirectReads(TorchFunctionMode):
+    """Sees the methods that read a tensor's memory with no operation."""
+
+    _NAMES = ("__deepcopy__", "__reduce_ex__", "__repr__", "__dlpack__", "tolist")
+
+    def __init__(self, parking: _Parking) -> None:
+        super().__init__()
+        self._parking = parking
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self._parking.holding(args[:1]) if getattr(function, "__name__", "") in self._NAMES else nullcontext():
+            return function(*args, **(kwargs or {}))
+
+
 def _own_the_memory(parameter: nn.Parameter) -> None:
     """A weight that lies in a file reader's buffer could not be freed."""
     if any(is_large(own) and not own.resizable() for own in _storages(parameter)):
@@ -130,7 +160,7 @@ def build_in_slices(construct: Callable[[], nn.Module], shard: Callable[[nn.Modu
     """`shard(construct())`. All ranks call this together."""
     parking = _Parking()
     with parking:
-        with weight_by_weight(_own_the_memory):
+        with _DirectReads(parking), weight_by_weight(_own_the_memory):
             model = construct()
         if any(map(is_sharded_tensor, model.parameters())):
             raise ConfigError("parallel.init='meta' needs a model that leaves the sharding to pimm. Remove that key.")

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -24,8 +24,6 @@ from pimm.utils import comm, torch_compat
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import exit_with_parent
-
-_BATCHES_CHECKED = 2
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -85,7 +83,7 @@ class Parallel:
         #: The device mesh of a sharded model, else None.
         self.mesh: Any = None
         self._strategy: Replicas | fsdp.Shards | None = None
-        self._unchecked_batches = _BATCHES_CHECKED
+        self._copies: tensor.Copies | None = None
 
     @property
     def is_sharded(self) -> bool:
@@ -144,6 +142,7 @@ class Parallel:
         shard = partial(fsdp.shard, self.module, cfg.parallel.get("wrap"), data_mesh(self.mesh), dtype)
         if shape.tensor > 1:
             self._strategy = shard(tensor.Splitter(self.module, cfg.parallel.get("plan"), self.mesh["tensor"]).split)
+            self._copies = tensor.Copies(self.module, self.mesh["tensor"])
         else:
             self._strategy = shard()
 
@@ -161,12 +160,10 @@ class Parallel:
         if self._strategy is not None:
             self._strategy.begin_step()
 
-    def check_batch(self, batch: Any) -> None:
-        """Of a job's first batches, make sure that the ranks that split each layer have the same."""
-        if self._unchecked_batches:
-            self._unchecked_batches -= 1
-            if (mesh := self._along("tensor")) is not None:
-                tensor.check_same_batch(batch, mesh)
+    def check_batch(self, batch: Any, ids: Sequence[Any]) -> None:
+        """Make sure that the ranks that split each layer have the same."""
+        if self._copies is not None:
+            self._copies.check_batch(batch, ids)
 
     def gradient_sync(self, on: bool) -> AbstractContextManager[None]:
         """Goes around one forward and backward. The ranks exchange gradients only if it is `on`, or they must."""
@@ -176,8 +173,8 @@ class Parallel:
         """Complete the gradients, after a step's last backward."""
         if self._strategy is not None:
             self._strategy.end_backward()
-        if self.data.copies > 1 and (mesh := self._along("tensor")) is not None:
-            tensor.agree_on_gradients(self.module.parameters(), mesh)
+        if self._copies is not None:
+            self._copies.end_backward()
 
     def reshard(self) -> None:
         """Put the shards back in place of the gathered parameters that a forward with no backward leaves."""

@@ -4,8 +4,9 @@ A plan maps patterns of module names to styles, which have transformers' names. 
 outputs and "rowwise" its inputs, so a pair of them needs one all-reduce (Megatron-LM, arXiv 1909.08053).
 """
 
+import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,13 +15,14 @@ from torch import Tensor, nn
 
 from pimm.parallel.dtensors import first_difference, is_split_along, local
 from pimm.parallel.stand_ins import use_stand_ins
-from pimm.utils import torch_compat
+from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError, suggest
 from pimm.utils.nested import map_leaves
 
 #: For a layer between a colwise and a rowwise one, such as a norm of each head: every rank sees a part of its input.
 SUMMED = "replicated_with_grad_allreduce"
 STYLES = ("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", SUMMED)
+_STEPS_CHECKED = 2
 
 
 class Splitter:
@@ -116,22 +118,53 @@ def _sum_gradients(module: nn.Module, mesh: Any) -> None:
         use_stand_ins(part, summing)
 
 
-def agree_on_gradients(parameters: Iterable[nn.Parameter], mesh: Any) -> None:
-    """Each rank computes the gradients of what is not split. A GPU's sums vary, so all take the first rank's."""
-    gradients = (own.grad for own in parameters if own.grad is not None and not is_split_along(own, "tensor"))
-    if own := [local(gradient) for gradient in gradients if local(gradient).numel()]:
-        with torch.no_grad():
-            torch_compat.broadcast_tensors(own, mesh.get_group())
+class Copies:
+    """Keeps the ranks of `mesh` alike in all that is not split: their batches, and the other layers' gradients."""
 
+    def __init__(self, model: nn.Module, mesh: Any) -> None:
+        self.model, self.mesh = model, mesh
+        self._steps_to_check = _STEPS_CHECKED
 
-def check_same_batch(batch: Any, mesh: Any) -> None:
-    """Stop unless the ranks that split a layer were given the same tensors."""
-    tensors: list[Tensor] = []
-    map_leaves(batch, lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) and not leaf.is_sparse else None)
-    if first_difference(
-        {str(number): own.clone(memory_format=torch.contiguous_format) for number, own in enumerate(tensors, 1)}, mesh
-    ):
+    def check_batch(self, batch: Any, ids: Sequence[Any]) -> None:
+        """The ids are always compared, since a read may fail on one rank alone. The tensors are, in the first steps."""
+        factor = 1 - self.mesh.size() if self.mesh.get_local_rank() == 0 else 1  # So that equal checksums cancel.
+        if comm.all_reduce(torch.tensor(factor * zlib.crc32(ascii(list(ids)).encode()))):
+            self._refuse("samples. If a read failed on one of them, resume")
+        if self._steps_to_check:
+            tensors: list[Tensor] = []
+            map_leaves(batch, lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) else None)
+            dense = (own.to_dense().clone(memory_format=torch.contiguous_format) for own in tensors)
+            if first_difference({f"#{number}": own for number, own in enumerate(dense)}, self.mesh):
+                self._refuse("batches")
+
+    def _refuse(self, what: str) -> None:
         raise ConfigError(
-            f"parallel.tensor={mesh.size()}: the ranks that split each layer got different batches. A stream or a "
+            f"parallel.tensor={self.mesh.size()}: the ranks that split each layer got different {what}. A stream or a "
             "loader of your own must take its share by pimm.parallel.DataRanks.of(cfg), and not by the global rank."
         )
+
+    @torch.no_grad()
+    def end_backward(self) -> None:
+        """Each rank computes the gradients of what is not split. A GPU's sums vary, so all take the first rank's."""
+        whole = ((name, own.grad) for name, own in self.model.named_parameters() if not is_split_along(own, "tensor"))
+        gradients = {name: local(own) for name, own in whole if own is not None and local(own).numel()}
+        if self._steps_to_check:
+            self._steps_to_check -= 1
+            if name := comm.first_of(self._first_partial(gradients) if gradients else None):
+                raise ConfigError(
+                    f"parallel.tensor={self.mesh.size()}: each rank has another gradient for {name}, as for a layer "
+                    f"between a colwise and a rowwise one. In parallel.plan, give its module the style {SUMMED!r}."
+                )
+        if gradients:
+            torch_compat.broadcast_tensors(list(gradients.values()), self.mesh.get_group())
+
+    def _first_partial(self, gradients: Mapping[str, Tensor]) -> str | None:
+        """The first gradient that differs from the first rank's by far more than rounding."""
+        firsts = [own.clone() for own in gradients.values()]
+        torch_compat.broadcast_tensors(firsts, self.mesh.get_group())
+        sizes = torch.stack([own.float().norm() for own in firsts])
+        gaps = torch.stack(
+            [(own - first).float().norm() for own, first in zip(gradients.values(), firsts, strict=True)]
+        )
+        differs = (gaps > 0.05 * sizes + 1e-5 * sizes.max()).tolist()
+        return next((name for name, flag in zip(gradients, differs, strict=True) if flag), None)

@@ -38,6 +38,7 @@ def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
 # Seeing every operation on tensors.
 
 TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 

@@ -77,6 +77,15 @@ def test_point_transformer_keeps_far_less_and_has_the_same_gradient():
     assert kept[1] < kept[0] / 3
 
 
+def test_torch_is_shown_the_tensors_that_come_by_keyword(monkeypatch):
+    """By them it knows which GPU's generator to put back."""
+    shown = []
+    monkeypatch.setattr("pimm.parallel.activations.checkpoint", lambda run, *own, **_: shown.extend(own) or run(*own))
+    model, features = Net(), torch.randn(2, 4)
+    checkpoint_activations(model, None)
+    assert model.blocks[0](input=features).shape == (2, 6) and shown == [features]
+
+
 def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="checkpoint_activations: .* 'Sequental'.*Did you mean 'Sequential'"):
         train("run", checkpoint_activations=["Sequental"])

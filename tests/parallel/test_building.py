@@ -30,6 +30,7 @@ class Quirky(nn.Module):
     def __init__(self):
         super().__init__()
         block = nn.Sequential(nn.Linear(131, 131), nn.Tanh())
+        block.register_buffer("mask", torch.ones(131, 131).tril())
         self.blocks = nn.ModuleList(copy.deepcopy(block) for _ in range(8))
         self.table = nn.Parameter(0.1 * torch.randn(131, 131))
         self.register_buffer("basis", torch.linalg.qr(torch.randn(131, 131))[0], persistent=False)
@@ -38,6 +39,7 @@ class Quirky(nn.Module):
             nn.init.trunc_normal_(own[0].weight, std=0.1 + rate)
             own[0].weight.data /= own[0].weight.norm().item()
         self.blocks[1][0].weight = self.blocks[0][0].weight
+        self.register_buffer("row", torch.tensor(self.table.tolist()[3]))
         self.share_held = share_held(self)
 
     def forward(self, batch):

@@ -163,8 +163,17 @@ def tied():
     return model
 
 
+def with_a_slope():
+    model = Stack()
+    model.blocks[0].down = nn.Sequential(nn.PReLU(), model.blocks[0].down)
+    return model
+
+
 def mistakes(path):
     run = STACK | dict(parallel=dict(tensor=2, plan=PLAN))
+    with pytest.raises(ConfigError, match="another gradient for blocks.0.down.0.weight"):
+        plan = {"0.up": "colwise", "0.down.1": "rowwise"}
+        train(path / "partial", **run | dict(model=dict(type=with_a_slope), parallel=dict(tensor=2, plan=plan)))
     with pytest.raises(ConfigError, match="blocks.0.up shares a weight"):
         train(None, **run | dict(model=dict(type=tied)))
     for parallel, cause in [
