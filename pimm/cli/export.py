@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     is_file = output.suffix.lower() == ".safetensors"
     if is_file and (output.is_dir() or args.adapter):
         raise ConfigError(f"The output {args.output!r} must name a file that ends in .safetensors, without --adapter.")
+    if not is_file and output.exists() and (not output.is_dir() or os.listdir(output)):
+        raise ConfigError(f"{output} exists already, and nothing in it is replaced. Name a new folder.")
 
     from pimm.checkpoint.weights import find_checkpoint
     from pimm.parallel.spilling import Spilling
@@ -99,8 +101,6 @@ def _write_folder(
             adopt(parameter)
     if not hasattr(model, "export"):
         raise ConfigError(f"{otherwise}: {type(model).__name__} has no export(folder, adapter) method.")
-    if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
-        raise ConfigError(f"{folder} exists already, and nothing in it is replaced. Name a new folder.")
     load_weights(model, state, strict=True)
     encoders = (COLLATES.build(entry, {"type": "MultiModalTaskEncoder"}) for entry in _encoder_configs(cfg.data))
     encoder = next((encoder for encoder in encoders if hasattr(encoder, "save_pretrained")), None)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, NamedTuple
 
-from pimm.utils import comm
+from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError
 
 
@@ -29,12 +30,15 @@ class MeshShape(NamedTuple):
             raise ConfigError(f"{keys} needs a multiple of {needed} ranks, and this job has {ranks}.")
         return cls(given["replicate"], rest, given["tensor"]) if is_fsdp else cls(rest, 1, given["tensor"])
 
-    def build(self, device_type: str) -> Any:
+    def build(self, device_type: str, timeout: timedelta) -> Any:
         """The `DeviceMesh`. It has the dimension "shard", and those of the others that are above 1."""
         from torch.distributed.device_mesh import init_device_mesh
 
         sizes = {name: size for name, size in self._asdict().items() if size > 1 or name == "shard"}
-        return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():  # A new group has torch's default, and not the job's.
+            torch_compat.set_timeout(timeout, group)
+        return mesh
 
 
 def data_mesh(mesh: Any) -> Any:

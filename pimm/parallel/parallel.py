@@ -137,7 +137,7 @@ class Parallel:
         if self.is_sharded:  # By the user. The root takes whatever that left whole.
             self._strategy = fsdp.shard(self.module, [], self.mesh, None)
             return
-        self.mesh = shape.build(self.device.type)
+        self.mesh = shape.build(self.device.type, timedelta(seconds=cfg.dist_timeout))
         dtype = getattr(torch, cfg.amp_dtype) if cfg.enable_amp else None
         shard = partial(fsdp.shard, self.module, cfg.parallel.get("wrap"), data_mesh(self.mesh), dtype)
         if shape.tensor > 1:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -40,6 +41,14 @@ def accepted(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
 TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+
+# Process groups.
+
+
+def set_timeout(timeout: timedelta, group: Any) -> None:
+    """How long the exchanges of `group` wait for a rank."""
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 # One kernel for many tensors.

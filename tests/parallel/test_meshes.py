@@ -6,8 +6,9 @@ from torch import nn
 
 from pimm import HookBase
 from pimm.checkpoint.weights import read_weights
+from pimm.config import make_config
 from pimm.engines.train import Trainer
-from pimm.parallel import DataRanks
+from pimm.parallel import DataRanks, Parallel
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from tests.language import LENGTHS, Tokens
@@ -198,3 +199,16 @@ def test_mistakes_are_named(tmp_path):
     run_ranks(2, mistakes, tmp_path)
     train(tmp_path / "one", **STACK | dict(data=dict(train=dict(type=Stream, by_data_rank=True)), hooks=hooks()))
     assert_same(read_weights(tmp_path / "right"), read_weights(tmp_path / "one"), 2e-5)
+
+
+def wait_for_an_absent_rank():
+    parallel = Parallel(make_config(dict(parallel=MESHES["hsdp"], device="cpu", dist_timeout=4)))
+    parallel.wrap(Stack())
+    if comm.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+            torch.distributed.all_reduce(torch.ones(1), group=parallel.mesh.get_group("shard"))
+    comm.synchronize()
+
+
+def test_dist_timeout_holds_in_a_part_of_the_mesh():
+    run_ranks(4, wait_for_an_absent_rank)
