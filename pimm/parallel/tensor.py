@@ -31,23 +31,20 @@ class Splitter:
     def __init__(self, model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> None:
         self.mesh, modules = mesh, dict(model.named_modules())
         uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-        self._pending: dict[nn.Module, tuple[str, str]] = {}
+        self._pending: dict[nn.Module, str] = {}
         for name, style in _styles(model, plan, mesh).items():
             for layer in [modules[name]] if style == SUMMED else _linear_layers(modules[name], name, style):
-                if style != SUMMED and any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
-                    raise ConfigError(
-                        f"parallel.plan: {name} shares a weight, which splitting would untie. Leave it out."
-                    )
-                self._pending[layer] = (name, style)
+                if style != SUMMED:
+                    _check_splittable(layer, name, style, mesh.size(), uses)
+                self._pending[layer] = style
 
     def split(self, block: nn.Module) -> None:
         """Split the layers in `block` that are still whole. A block at a time, so that FSDP2 can shard it at once."""
         for layer in [layer for layer in block.modules() if layer in self._pending]:
-            name, style = self._pending.pop(layer)
-            if style == SUMMED:
+            if (style := self._pending.pop(layer)) == SUMMED:
                 _sum_gradients(layer, self.mesh)
             else:
-                _split(layer, name, style, self.mesh)
+                _split(layer, style, self.mesh)
 
 
 def _styles(model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> dict[str, str]:
@@ -92,14 +89,19 @@ def _linear_layers(module: Any, name: str, style: str) -> list[nn.Module]:
     return layers
 
 
-def _split(layer: Any, name: str, style: str, mesh: Any) -> None:
+def _check_splittable(layer: Any, name: str, style: str, ranks: int, uses: Mapping[int, int]) -> None:
+    if any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
+        raise ConfigError(f"parallel.plan: {name} shares a weight, which splitting would untie. Leave it out.")
+    width, side = (layer.out_features, "outputs") if style.startswith("colwise") else (layer.in_features, "inputs")
+    if width % ranks:
+        raise ConfigError(f"parallel.tensor={ranks} must divide the {width} {side} of {name}.")
+
+
+def _split(layer: Any, style: str, mesh: Any) -> None:
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     is_colwise = style.startswith("colwise")
-    if (width := layer.out_features if is_colwise else layer.in_features) % mesh.size():
-        side = "outputs" if is_colwise else "inputs"
-        raise ConfigError(f"parallel.tensor={mesh.size()} must divide the {width} {side} of {name}.")
     layout = None if style in ("colwise", "rowwise") else Replicate()
     how = ColwiseParallel(output_layouts=layout) if is_colwise else RowwiseParallel(input_layouts=layout)
     trains = {key: own.requires_grad for key, own in layer.named_parameters()}
@@ -153,7 +155,8 @@ class Copies:
             if name := comm.first_of(self._first_partial(gradients) if gradients else None):
                 raise ConfigError(
                     f"parallel.tensor={self.mesh.size()}: each rank has another gradient for {name}, as for a layer "
-                    f"between a colwise and a rowwise one. In parallel.plan, give its module the style {SUMMED!r}."
+                    f"between a colwise and a rowwise one. In parallel.plan, give its module the style {SUMMED!r}. "
+                    "A hook that changes the weights on one rank alone has the same effect."
                 )
         if gradients:
             torch_compat.broadcast_tensors(list(gradients.values()), self.mesh.get_group())

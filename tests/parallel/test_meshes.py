@@ -128,8 +128,12 @@ class Stream:
 
 
 class Nudge(HookBase):
+    def __init__(self, step):
+        self.step = step
+
     def after_step(self):
-        self.trainer.module.first.bias.detach().to_local().add_(comm.get_rank())
+        if self.trainer.global_step == self.step:
+            self.trainer.module.first.bias.detach().to_local().add_(comm.get_rank())
 
 
 class Overflow(HookBase):
@@ -187,12 +191,13 @@ def mistakes(path):
     ]:
         with pytest.raises(ConfigError) as caught:
             train(None, **run | dict(parallel=parallel))
-        assert cause in str(caught.value)
+        assert cause in str(caught.value), caught.value
     with pytest.raises(ConfigError, match="got different batches"):
         train(path / "wrong", **run | dict(data=dict(train=dict(type=Stream, by_data_rank=False)), hooks=hooks()))
     train(path / "right", **run | dict(data=dict(train=dict(type=Stream, by_data_rank=True)), hooks=hooks()))
-    with pytest.raises(RuntimeError, match="different values of first.bias"):
-        train(path / "drift", **run | dict(hooks=hooks(dict(type=Nudge))))
+    for step, kind, cause in [(1, ConfigError, "on one rank alone"), (2, RuntimeError, "values of first.bias")]:
+        with pytest.raises(kind, match=cause):
+            train(path / f"drift {step}", **run | dict(hooks=hooks(dict(type=Nudge, step=step))))
 
 
 def test_mistakes_are_named(tmp_path):
