@@ -129,6 +129,7 @@ def test_a_dead_worker_ends_the_job():
     job = Job()
     job.at_gate()
     job.family[0].kill()
+    job.until(lambda: not is_alive(job.family[0]) and job.family[0].num_threads() == 1)  # Dying takes a moment.
     status, output = job.end()
     assert status == 1 and re.search("worker .* (killed|exited)", output), output
 

@@ -42,6 +42,7 @@ class TrainLoader(Feed):
         with closing(self):
             for number in numbers:
                 yield Step([]) if number in skipped else next(reader)
+            next(reader, None)  # Its end reports a worker that died after its last step.
 
     def look_up(self, number: int, ranks: int) -> list[Step]:
         """Each of `ranks` ranks' part of the run's step `number`, with its samples, loaded in this process."""
