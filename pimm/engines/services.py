@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pimm.checkpoint.store import BEST
 from pimm.config import Config
 from pimm.datasets.loading.batches import Step
 from pimm.datasets.loading.evaluation import EvalLoader
@@ -31,6 +32,7 @@ from pimm.parallel import Parallel
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.events import EventStorage
+from pimm.utils.fs import AnyPath
 from pimm.writers.buffer import LogBuffer
 
 
@@ -135,6 +137,10 @@ class TrainerServices:
     def offset_steps(self, tags: list[str], offset: int) -> None:
         """Add `offset` to the step at which TensorBoard shows these tags."""
         self.logs.offsets.update(dict.fromkeys(tags, offset))
+
+    def best_checkpoint(self) -> AnyPath | None:
+        """Where the best checkpoint so far lies, on disk or in object storage. None if none was saved."""
+        return self.run_dir.store.named(BEST)
 
     def report_metric(self, name: str, value: float, higher_is_better: bool = True) -> None:
         """Offer the figure that chooses `model_best.pth`. All ranks call this together, with the same value."""

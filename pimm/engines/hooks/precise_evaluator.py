@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from pimm.checkpoint.store import BEST
 from pimm.checkpoint.weights import load_weights, read_weights
 from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.engines.hooks.builder import HOOKS
@@ -57,7 +56,7 @@ class PreciseEvaluator(HookBase):
         cfg = self.trainer.cfg
         if self.test_last or (cfg.test_only and cfg.weight is not None):
             return None
-        best = self.trainer.run_dir.store.named(BEST)
+        best = self.trainer.best_checkpoint()
         if best is None:
             self.trainer.logger.warning("No best checkpoint was saved, so the last weights are tested.")
         return best
