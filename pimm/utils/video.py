@@ -14,8 +14,9 @@ def encode_mp4(frames: np.ndarray, fps: int) -> bytes:
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("h264", rate=fps, options={"crf": "12"})
-        stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
-        stream.codec_context.thread_count = 1  # The same bytes on any number of cores.
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
+        codec.thread_count = 1  # The same bytes on any number of cores.
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

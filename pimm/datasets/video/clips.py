@@ -84,7 +84,10 @@ class _ClipReader:
             self.file.seek(0)
         # The whitelist keeps a playlist that poses as a video from opening anything but files.
         source, options = self.file or os.path.abspath(self.path), {"protocol_whitelist": "file"}
-        return import_extra("av", "video").open(source, "r", container_options=options, metadata_errors="ignore")
+        av = import_extra("av", "video")
+        # Before 19, PyAV must be told to accept a title that is not UTF-8. From then on it refuses the argument.
+        lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        return av.open(source, "r", container_options=options, **lenient)
 
     def _spacing(self, stream: "_Stream") -> float:
         return 1 / self.fps if self.fps else self.stride * stream.period

@@ -77,6 +77,12 @@ def test_a_target_rate_takes_the_frames_that_show_then(tmp_path, fps, times, exp
         read_clip("a.mp4", 4, 8, 8, fps=1, place=0.5)
 
 
+def test_metadata_that_is_not_utf_8(tmp_path):
+    write(file := tmp_path / "a.mkv", numbered(4))
+    file.write_bytes(file.read_bytes().replace(b"Lavf", "café".encode("latin-1")))
+    assert numbers(read_clip(str(file), 2, 8, 8)) == [0, 1]
+
+
 def test_a_recording_that_does_not_state_its_length(tmp_path):
     write(tmp_path / "a.mkv", numbered(40), g="10")
     live = io.BytesIO()
