@@ -63,6 +63,6 @@ def _check_files(files: list[AnyPath], output: Path) -> None:
         raise ConfigError(f"Several files are named {twice[0]!r}, and would replace each other in {output}.")
     for file in files:
         if not file.is_file():
-            raise ConfigError(f"{file} is not a file.")
+            raise ConfigError(f"{file} is not a file. Name each scan, as in scans/*.laz.")
         if isinstance(file, Path) and (output / file.name).exists() and (output / file.name).samefile(file):
             raise ConfigError(f"--output {output} would replace {file} itself. Name another folder.")

@@ -81,7 +81,7 @@ class RunLog:
         result = f"Finished after {state.global_step} steps" + (f" ({state.stop_reason})" if state.stop_reason else "")
         if (last := self.metric.get(best.VALUE)) is not None:
             name = self.metric.get(best.NAME, "metric")
-            result += f". Validation {name}: {float(last):.4f} at the end, {state.best_metric_value:.4f} at best"
+            result += f". Validation {name}: {float(last):.4f} when last run, {state.best_metric_value:.4f} at best"
         return [
             *lines,
             f"{result}.",

@@ -27,6 +27,21 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+def test_a_short_run_with_merged_classes_trains_and_names_the_hooks_that_never_run(tmp_path, capsys):
+    for seed, name in enumerate(["train/a.laz", "val/b.laz"]):
+        columns = scan(seed=seed)
+        columns["classification"][::10] = 9
+        write_scan(tmp_path / "scans" / name, columns)
+    assert main(["init", "project", "--task", "segmentation"]) == 0
+    config = Path("project/config.py")
+    config.write_text(config.read_text().replace("{code: number for", "{code: min(number, 1) for"))
+    options = [f"data_root={tmp_path / 'scans'}", "save_path=run", "max_iter=2", "names=[ground,object]"]
+    assert main(["train", "--config-file", str(config), "--options", *options]) == 0
+    warnings = capsys.readouterr().err
+    for hook in ("SemSegEvaluator", "DrawClouds"):
+        assert f"{hook} is due every 50 steps, so never in this run of 2. Lower its every_n_steps." in warnings
+
+
 def predict(run, *words):
     return main(["predict", str(run), *map(str, words), "--output", "out"])
 

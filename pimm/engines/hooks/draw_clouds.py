@@ -8,6 +8,7 @@ import numpy as np
 from pimm.datasets.points.drawing import class_colors, draw_cloud
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
+from pimm.engines.hooks.every_n import warn_if_never_due
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import write_atomically
 from pimm.writers import media
@@ -30,6 +31,7 @@ class DrawClouds(HookBase):
 
     def check_setup(self) -> None:
         if self.trainer.cfg.evaluate:
+            warn_if_never_due(self, "every_n_steps", self.every_n_steps)
             self.trainer.wants_ema(self.is_ema)
             self._loader = self.trainer.build_eval_loader("val", 1, max_samples=self.count)
 

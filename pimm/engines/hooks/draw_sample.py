@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pimm.engines.hooks.builder import HOOKS
-from pimm.engines.hooks.every_n import EveryN
+from pimm.engines.hooks.every_n import EveryN, warn_if_never_due
 from pimm.models.diffusion.protocol import is_denoising, validation_sigmas, with_captions, x0_and_condition
 from pimm.models.diffusion.sampling import heun_sample
 from pimm.models.diffusion.scoring import fixed_noise, model_dtype, predict_x0
@@ -92,9 +92,8 @@ class EveryNDrawSample(EveryN):
     def _check_place(self) -> None:
         """Refuse the tags of an earlier hook, and warn if the run ends before this one is due."""
         tag = self._tag("loss" if self.evaluates else "generated")
-        period, total = self.every_n * self.step_size, self.trainer.total_steps
-        if total is not None and total < period and not self.run_at_start:
-            self.trainer.logger.warning(f"{tag} is due every {period} steps, so never in this run of {total}.")
+        if not self.run_at_start:
+            warn_if_never_due(self, "every_n", self.every_n * self.step_size)
         for other in self.trainer.hooks:
             if other is self:
                 return

@@ -7,6 +7,15 @@ from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 
 
+def warn_if_never_due(hook: HookBase, argument: str, period: int) -> None:
+    """Warn if the run is shorter than `period` steps, which the hook's `argument` sets."""
+    total = hook.trainer.total_steps
+    if total is not None and total < period:
+        hook.trainer.logger.warning(
+            f"{type(hook).__name__} is due every {period} steps, so never in this run of {total}. Lower its {argument}."
+        )
+
+
 class EveryN(HookBase):
     """Calls `every_n_impl` after each `every_n * step_size` steps. `every_n=0` is off.
 

@@ -9,7 +9,7 @@ import torch
 
 from pimm.datasets.multimodal import MultiModalTaskEncoder
 from pimm.engines.hooks.builder import HOOKS
-from pimm.engines.hooks.every_n import EveryN
+from pimm.engines.hooks.every_n import EveryN, warn_if_never_due
 from pimm.utils.errors import ConfigError
 
 logger = logging.getLogger("pimm")
@@ -55,6 +55,8 @@ class GeneratedAnswers(EveryN):
         if not trainer.cfg.evaluate:
             self.every_n = 0
             return
+        if not self.run_at_start:
+            warn_if_never_due(self, "every_n", self.every_n * self.step_size)
         self._dataset: Any = getattr(trainer.val_loader, "dataset", None)
         encoder = getattr(trainer.val_loader, "collate", None)
         if not hasattr(self._dataset, "__len__") or not isinstance(encoder, MultiModalTaskEncoder):

@@ -15,6 +15,7 @@ from pimm.datasets.transform.points import checked_inverse
 from pimm.engines.evaluate import loss_of
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.evaluator import Evaluator
+from pimm.engines.hooks.every_n import warn_if_never_due
 from pimm.models.heads import cloud_index
 from pimm.utils.class_report import ClassReport
 from pimm.utils.errors import ConfigError
@@ -43,6 +44,7 @@ class SemSegEvaluator(Evaluator):
         super().check_setup()
         if self.trainer.cfg.evaluate:
             self.report = ClassReport(self.trainer.cfg.data)  # Checks `data.names`.
+            warn_if_never_due(self, "every_n_steps", self.every_n_steps)
 
     def after_step(self) -> None:
         if self.every_n_steps and self.trainer.global_step % self.every_n_steps == 0:

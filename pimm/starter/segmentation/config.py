@@ -40,7 +40,7 @@ del found
 
 model = dict(
     type="DefaultSegmentorV2",
-    num_classes=len(codes),
+    num_classes=len(names),
     backbone_out_channels=32,
     backbone=dict(
         type="PT-v3m2",
@@ -79,7 +79,7 @@ def collect(*keys: str) -> list[dict]:
 
 
 data = dict(
-    num_classes=len(codes),
+    num_classes=len(names),
     names=names,
     train=dict(
         scans,
