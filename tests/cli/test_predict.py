@@ -36,7 +36,10 @@ def test_a_short_run_with_merged_classes_trains_and_names_the_hooks_that_never_r
     config = Path("project/config.py")
     config.write_text(config.read_text().replace("{code: number for", "{code: min(number, 1) for"))
     options = [f"data_root={tmp_path / 'scans'}", "save_path=run", "max_iter=2", "names=[ground,object]"]
-    assert main(["train", "--config-file", str(config), "--options", *options]) == 0
+    command = ["train", "--config-file", str(config), "--options"]
+    assert main([*command, *options[:-1]]) != 0
+    assert "data.names has 3 entries, but data.num_classes=2" in capsys.readouterr().err
+    assert main([*command, *options]) == 0
     warnings = capsys.readouterr().err
     for hook in ("SemSegEvaluator", "DrawClouds"):
         assert f"{hook} is due every 50 steps, so never in this run of 2. Lower its every_n_steps." in warnings

@@ -34,13 +34,15 @@ codes = [code for code in found.codes if code not in ignored_codes]
 if len(codes) < 2:
     raise ValueError(f"The scans have the labels {found.codes}, and training needs two classes. See `fields`.")
 names = [f"label {code}" for code in codes]
+label_map = {code: number for number, code in enumerate(codes)} | dict.fromkeys(ignored_codes, -1)
+num_classes = max(label_map.values()) + 1
 features = found.features
 grid_size = float(f"{2.5 * found.spacing:.2g}")
 del found
 
 model = dict(
     type="DefaultSegmentorV2",
-    num_classes=len(names),
+    num_classes=num_classes,
     backbone_out_channels=32,
     backbone=dict(
         type="PT-v3m2",
@@ -66,7 +68,7 @@ scans = dict(
     type="PointCloudFiles",
     data_root=folder,
     fields=fields,
-    label_map={code: number for number, code in enumerate(codes)} | dict.fromkeys(ignored_codes, -1),
+    label_map=label_map,
     tile_points=tile_points,
 )
 grid = dict(type="GridSample", grid_size=grid_size, return_grid_coord=True)
@@ -79,7 +81,7 @@ def collect(*keys: str) -> list[dict]:
 
 
 data = dict(
-    num_classes=len(names),
+    num_classes=num_classes,
     names=names,
     train=dict(
         scans,
