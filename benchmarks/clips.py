@@ -14,8 +14,8 @@ from benchmarks.footage import plain_clip, write_video
 from benchmarks.harness import compare, quiet_folder, report
 from pimm import HookBase
 from pimm.config import load_config
-from pimm.datasets.video import VideoFiles
 from pimm.engines.train import build_trainer
+from pimm.tasks.diffusion.data.files import VideoFiles
 
 FRAMES, SIDE = 16, 128
 RECIPE = Path(__file__).parents[1] / "configs/video/replay.py"

@@ -13,10 +13,10 @@ from sklearn.svm import SVC
 
 from pimm.checkpoint.weights import read_weights
 from pimm.config import load_config
-from pimm.datasets.examples.digit_images import DigitsImages
 from pimm.engines.train import build_trainer
 from pimm.models import build_model
 from pimm.models.diffusion import heun_sample
+from pimm.tasks.diffusion.data.digit_images import DigitsImages
 
 
 def score(run, per_class):

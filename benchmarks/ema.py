@@ -10,8 +10,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_a
 from benchmarks.harness import compare, report
 from pimm.config import make_config
 from pimm.engines.hooks.ema import ModelEMA
-from pimm.models.diffusion.unet import SmallDiffusionUNet
 from pimm.parallel import Parallel
+from pimm.tasks.diffusion.models.unet import SmallDiffusionUNet
 
 DECAY = 0.999
 

@@ -15,8 +15,8 @@ from benchmarks.workload import Tensors, settings
 from pimm import HookBase
 from pimm.config import default_hooks, make_config
 from pimm.datasets.sources.decoding import Limits
-from pimm.datasets.sources.records import RecordFile
 from pimm.engines.train import Trainer
+from pimm.tasks.language.data.records import RecordFile
 
 ROLES = ("user", "assistant")
 

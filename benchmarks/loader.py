@@ -13,9 +13,9 @@ from benchmarks.harness import compare, quiet_folder, report
 from benchmarks.workload import BATCH, MLP, RATE, Tensors, settings
 from pimm.config import load_config, make_config
 from pimm.datasets import collate_fn
-from pimm.datasets.examples.digits import DigitsPointCloud
+from pimm.datasets.digits import DigitsPointCloud
 from pimm.engines.train import Trainer
-from pimm.models.points.pointnet import DigitsPointNet
+from pimm.tasks.points.models.pointnet import DigitsPointNet
 
 
 def tensors_by_hand(workers, epochs):

@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.harness import compare, report
 from benchmarks.packing import show_growth
+from pimm.diagnostics.report import read_runs, render_page
 from pimm.writers.jsonl import FILE, JsonlSink
 from pimm.writers.records import Row
-from pimm.writers.report import read_runs, render_page
 
 
 def write_run(folder, steps, tags):

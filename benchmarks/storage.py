@@ -26,9 +26,9 @@ from benchmarks.workload import settings
 from pimm import HookBase
 from pimm.config import make_config
 from pimm.engines.train import Trainer
-from pimm.utils.cache import cache_dir
-from tests.language import write_tar
+from pimm.utils.fs.cache import cache_dir
 from tests.storage import client_settings, new_bucket, running_s3, upload
+from tests.tasks.language.language import write_tar
 
 BATCH = 32
 # Samples, side, noise and JPEG quality. That makes 8 kB and 92 kB a sample.

@@ -3,14 +3,9 @@
 The names below load on first use, so that `import pimm` does not import torch.
 """
 
-from importlib import import_module
-from typing import Any
-
-from pimm import _moved
+from pimm.utils.lazy import lazy_names
 
 __version__ = "0.1.0"
-
-_moved.install()
 
 _HOMES = {
     "HOOKS": "pimm.engines.hooks.builder",
@@ -21,15 +16,11 @@ _HOMES = {
     "TRANSFORMS": "pimm.datasets.builder",
     "COLLATES": "pimm.datasets.builder",
     "REPLAY_AUGMENTS": "pimm.datasets.replay",
-    "OPTIMIZERS": "pimm.utils.optimizer",
-    "SCHEDULERS": "pimm.utils.scheduler",
+    "OPTIMIZERS": "pimm.optim.optimizers",
+    "SCHEDULERS": "pimm.optim.schedulers",
     "TRAINERS": "pimm.engines.train",
     "TESTERS": "pimm.engines.test",
 }
 __all__ = list(_HOMES)
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'pimm' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = lazy_names(__name__, **_HOMES)

@@ -23,9 +23,9 @@ from urllib.parse import unquote
 import torch
 
 from pimm import HookBase
-from pimm.utils import remote
-from tests.language import write_tar
+from pimm.utils.fs import remote
 from tests.support import Net
+from tests.tasks.language.language import write_tar
 
 _KEYS = dict(AWS_ACCESS_KEY_ID="dummy-key-id", AWS_SECRET_ACCESS_KEY="dummy-secret-key")
 _ERROR = b"<Error><Code>ServiceUnavailable</Code><Message>Please try again.</Message></Error>"

@@ -17,7 +17,7 @@ from torch import nn
 
 from pimm import HookBase
 from pimm.config import make_config
-from pimm.engines.signals import Stopped
+from pimm.engines.loop.signals import Stopped
 from pimm.engines.train import build_trainer
 from pimm.utils import comm
 

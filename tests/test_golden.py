@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 from pimm.engines.train import Trainer
 from tests.engines.test_resume import Counting, Seekable
-from tests.language import packed_run
 from tests.support import Net, Points, assert_same, hooks, rows, run_ranks, train, weights
+from tests.tasks.language.language import packed_run
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
 TOLERANCE = 0 if os.environ.get("PIMM_GOLDEN_EXACT") else 1e-4

@@ -12,9 +12,9 @@ import pytest
 from pimm.checkpoint.weights import read_weights
 from pimm.cli import main
 from pimm.utils import fs
-from tests.clouds import segmentation, write_clouds
 from tests.storage import download, upload, write_point_shards
 from tests.support import CONFIG, assert_same, hooks, rows, scalars, train
+from tests.tasks.points.clouds import segmentation, write_clouds
 
 SETTINGS = """
 from tests.storage import Large, Linger, as_points

@@ -8,8 +8,8 @@ import pytest
 from pimm import HookBase
 from pimm.checkpoint.weights import read_weights
 from pimm.utils import comm
-from tests.language import LENGTHS, SMALL_MODEL, TIMED_TAGS, Tokens
 from tests.support import assert_same, hooks, rows, run_ranks, scalars, train
+from tests.tasks.language.language import LENGTHS, SMALL_MODEL, TIMED_TAGS, Tokens
 
 
 class KillAt(HookBase):

@@ -15,9 +15,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pimm.checkpoint.store import LAST, OUR_NAMES, Checkpoints, CheckpointStore, Found, look_at
-from pimm.utils import remote
 from pimm.utils.errors import CheckpointError, ConfigError
-from pimm.utils.fs import AnyPath, RemotePath
+from pimm.utils.fs import AnyPath, RemotePath, remote
 
 logger = logging.getLogger("pimm")
 

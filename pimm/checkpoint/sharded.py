@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pimm._moved import moved_names
 from pimm.checkpoint.files import checksum, read_file, sync_folder, verify_file, write_file
 from pimm.checkpoint.format import MARKER
 from pimm.parallel.dtensors import is_sharded_tensor
@@ -150,6 +149,3 @@ def read_shards(folder: AnyPath, content: Any, target: Target | None = None) -> 
         raise_storage_error(cause := next(iter(error.failures.values()))[0])
         raise CheckpointError(f"{folder} cannot be read: {cause}") from None
     return shards
-
-
-__getattr__ = moved_names(__name__, shard_like="pimm.parallel.dtensors")

@@ -18,9 +18,9 @@ from pimm.checkpoint.remote_store import Listed, RemoteStore, unique_name
 from pimm.checkpoint.saver import Saver
 from pimm.checkpoint.sharded import write_folder
 from pimm.checkpoint.store import LAST, position_of
-from pimm.utils import comm, remote
+from pimm.utils import comm
 from pimm.utils.errors import StorageError
-from pimm.utils.fs import remove
+from pimm.utils.fs import remote, remove
 from pimm.utils.watchdog import OperationWatchdog
 
 

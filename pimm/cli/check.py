@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(config_file: str, options: Any) -> None:
-    from pimm.engines.check.verdict import try_config
+    from pimm.diagnostics.check.verdict import try_config
     from pimm.engines.hooks.default import PHASES
     from pimm.utils import comm
 

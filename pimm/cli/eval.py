@@ -39,8 +39,8 @@ def _evaluate(source: str, each: bool, config_file: str | None, options: dict[st
     from pimm.checkpoint.remote_store import open_store
     from pimm.checkpoint.weights import find_checkpoint
     from pimm.config import load_config
-    from pimm.engines.run_dir import run_config
-    from pimm.engines.scoring import score_checkpoints
+    from pimm.diagnostics.scoring import score_checkpoints
+    from pimm.engines.run.folder import run_config
     from pimm.utils import comm
 
     last = find_checkpoint(source)

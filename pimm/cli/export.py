@@ -84,7 +84,7 @@ def _write_folder(
     from pimm.checkpoint.weights import load_weights
     from pimm.config import load_config
     from pimm.datasets.builder import COLLATES
-    from pimm.engines.run_dir import run_config
+    from pimm.engines.run.folder import run_config
     from pimm.models.builder import MODELS
     from pimm.parallel.building import weight_by_weight
     from pimm.utils.seeding import derive_seed, seed_all

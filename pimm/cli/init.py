@@ -9,22 +9,25 @@ import shlex
 import shutil
 from pathlib import Path
 
-import pimm
+from pimm.utils.discovery import task_folders
 from pimm.utils.errors import ConfigError
 from pimm.utils.logger import printable, show
 
-# Each folder here is one task's project. The lines of its config that begin with `pimm ` are shown as the next steps.
-STARTERS = Path(pimm.__file__).with_name("starter")
+
+def starters() -> dict[str, Path]:
+    """Each project in a task's `starters/`. The lines of its config that begin with `pimm ` are its next steps."""
+    configs = (config for task in task_folders() for config in task.glob("starters/*/config.py"))
+    return {config.parent.name: config.parent for config in configs}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    tasks = sorted(config.parent.name for config in STARTERS.glob("*/config.py"))
+    tasks = sorted(starters())
     parser.add_argument("folder", metavar="DIR", type=Path, help="made if it does not exist; no file is replaced")
     parser.add_argument("--task", choices=tasks, default="classification", help="what to train (%(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
-    folder, starter = args.folder.expanduser(), STARTERS / args.task
+    folder, starter = args.folder.expanduser(), starters()[args.task]
     names = sorted(file.name for file in starter.iterdir() if file.name != "__pycache__")
     if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"{folder} already has {', '.join(taken)}. Name another folder.")

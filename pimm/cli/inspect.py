@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise ConfigError(f"--output {args.output!r} must name a file that ends in .html.")
 
-    from pimm.engines.inspect.command import Request, inspect_step
+    from pimm.diagnostics.inspect.command import Request, inspect_step
     from pimm.engines.launch import launch
 
     request = Request(args.source, args.step, output, parse_options(args.options), args.num_gpus, args.loss, args.json)

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     _check_files(files, output)
 
     from pimm.config import load_config
-    from pimm.engines.predict import Predictor
+    from pimm.tasks.points.predictor import Predictor
 
     predictor = Predictor(load_config(config, {"weight": str(source)} | parse_options(args.options)))
     names = predictor.cfg.data.get("names")

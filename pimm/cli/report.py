@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pimm.writers.report import read_runs, render_page
+    from pimm.diagnostics.report import read_runs, render_page
 
     output = local_output(args.output)
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_folder(cfg: Any) -> None:
     """The job always resumes, so what `pimm train` would refuse is refused here."""
-    from pimm.engines.remote_run import run_dir_of
+    from pimm.engines.run.remote import run_dir_of
 
     folder = run_dir_of(cfg)
     try:

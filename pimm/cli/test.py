@@ -25,8 +25,8 @@ def _test(config_file: str, options: Any) -> None:
 
     cfg = load_config(config_file, options)
 
+    from pimm.engines.run.tested import uploading_results
     from pimm.engines.test import build_tester
-    from pimm.engines.tested_run import uploading_results
 
     tester = build_tester(cfg)
     with uploading_results(cfg):  # Also for a tester that has a `test` of its own.

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from pimm.engines.build.setup import default_setup
 from pimm.engines.hooks.adopted import CudaMeans
-from pimm.engines.setup import default_setup
-from pimm.engines.tested_run import load_tested_model
-from pimm.engines.testers.base import write_metrics
+from pimm.engines.run.tested import load_tested_model
+from pimm.engines.test import write_metrics
 from pimm.parallel.parallel import pick_device
 from pimm.utils import comm
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pimm.utils.cache import cache_dir
 from pimm.utils.errors import ConfigError, suggest
 from pimm.utils.fs import as_path, is_url, write_atomically
+from pimm.utils.fs.cache import cache_dir
 
 logger = logging.getLogger("pimm")
 

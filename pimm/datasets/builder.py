@@ -4,9 +4,11 @@ from typing import Any
 
 from pimm.utils.registry import Registry
 
-DATASETS = Registry("datasets", package="pimm.datasets")
-TRANSFORMS = Registry("transforms", package="pimm.datasets")
-COLLATES = Registry("collates", package="pimm.datasets")
+DATASETS = Registry("datasets", ["pimm.datasets.concat", "pimm.datasets.sources"])
+TRANSFORMS = Registry("transforms", ["pimm.datasets.compose"])
+COLLATES = Registry("collates")
+#: The classes that a dataset of shards may build its samples as, by the names that Energon gives them.
+SAMPLE_TYPES = Registry("sample types")
 
 
 def build_dataset(cfg: Any) -> Any:

@@ -30,7 +30,13 @@ class DatasetExtras(Protocol):
         """Called with the number of the pass, in every process that loads."""
 
     def sample_id(self, index: int) -> Any:
-        """A name for the sample, to give in errors."""
+        """A name for the sample, to give in errors. With `source_files`, it tells the samples of any two apart."""
+
+    def source_files(self) -> Sequence[str]:
+        """The paths or URLs of the files that the samples come from.
+
+        By them a resume notices other data, and validation data is found to overlap the training data.
+        """
 
     def remote_spans(self, index: int) -> Sequence[Span]:
         """The bytes of remote files that the sample needs, for fetching ahead. It must be quick, and wait for none."""
@@ -72,6 +78,11 @@ def is_stream(dataset: Any) -> bool:
     """Whether `dataset` must be iterated, having no index."""
     getitem = getattr(type(dataset), "__getitem__", Dataset.__getitem__)
     return isinstance(dataset, IterableDataset) or (getitem is Dataset.__getitem__ and hasattr(dataset, "__iter__"))
+
+
+def source_files_of(dataset: Any) -> Sequence[str]:
+    """The files that the dataset says it reads, or none."""
+    return dataset.source_files() if hasattr(dataset, "source_files") else ()
 
 
 def sample_name(dataset: Any, index: Any) -> str:
@@ -144,3 +155,6 @@ class CompositeDataset(Dataset[Any]):
         place, own = self.locate(index)
         dataset = self.datasets[place]
         return dataset.remote_spans(own) if hasattr(dataset, "remote_spans") else ()
+
+    def source_files(self) -> Sequence[str]:
+        return [file for dataset in self.datasets for file in source_files_of(dataset)]

@@ -6,8 +6,8 @@ from typing import Any
 from pimm.config import Config, load_config
 from pimm.config.arguments import add_config_arguments, add_launch_arguments
 from pimm.config.check import check_config
-from pimm.engines.preflight import component_problems
-from pimm.engines.setup import default_setup
+from pimm.engines.build.preflight import component_problems
+from pimm.engines.build.setup import default_setup
 from pimm.parallel.parallel import pick_device
 from pimm.utils.errors import ConfigError
 from pimm.utils.logger import get_root_logger

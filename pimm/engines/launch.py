@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from pimm.engines.slurm import slurm_task
+from pimm.engines.build.slurm import slurm_task
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import STOP_SIGNALS, own_command
 

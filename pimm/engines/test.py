@@ -1,15 +1,153 @@
 """Testers score a trained model on `data.test`, and write its predictions to `<save_path>/result/`."""
 
+import io
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from pimm.engines.testers.base import RESULT_VERSION, TESTERS, TesterBase
-from pimm.engines.testers.classification import ClsTester, ClsVotingTester
-from pimm.engines.testers.segmentation import SemSegTester
+from pimm.datasets.collate import build_collate
+from pimm.datasets.loading.batches import MicroBatch
+from pimm.datasets.loading.device import to_device
+from pimm.datasets.loading.evaluation import EvalLoader, batches_of
+from pimm.engines.build.data import dataset_of, eval_loader_of
+from pimm.engines.build.setup import default_setup
+from pimm.engines.run.tested import load_tested_model, uploading_results
+from pimm.evaluation.class_report import ClassReport
+from pimm.parallel.parallel import pick_device
+from pimm.utils import comm
 from pimm.utils.errors import ConfigError
+from pimm.utils.fs import write_atomically
+from pimm.utils.logger import get_root_logger
+from pimm.utils.nested import map_leaves
+from pimm.utils.registry import Registry
+from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
 
-__all__ = ["RESULT_VERSION", "TESTERS", "ClsTester", "ClsVotingTester", "SemSegTester", "TesterBase", "build_tester"]
+TESTERS = Registry("testers")
+
+RESULT_VERSION = 1
+# With the usual views, a cloud's fragments take a hundred times its memory, and each worker holds some clouds ready.
+_MOST_CLOUD_WORKERS = 2
+
+
+class _Clouds(list[Any]):
+    """Leaves a worker as one tensor per dtype. Each shared tensor holds a file open, and a cloud may have thousands."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = defaultdict(list)
+
+        def hollow(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value.layout is not torch.strided:
+                return value
+            parts[value.dtype].append(value.reshape(-1))
+            return value.to("meta")
+
+        return _refill, (map_leaves(list(self), hollow), {dtype: torch.cat(own) for dtype, own in parts.items()})
+
+
+def _refill(clouds: list[Any], joined: dict[torch.dtype, Tensor]) -> list[Any]:
+    def fill(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_meta:
+            return value
+        own, joined[value.dtype] = joined[value.dtype].tensor_split([value.numel()])
+        return own.view(value.shape)
+
+    return map_leaves(clouds, fill)
+
+
+def write_metrics(folder: Path, figures: Mapping[str, float]) -> None:
+    """Write `metrics.json`, and log its figures."""
+    summary = json.dumps({"format_version": RESULT_VERSION, **figures}, indent=2) + "\n"
+    write_atomically(folder / "metrics.json", summary.encode())
+    shown = " ".join(f"test/{name}: {value:.4f}" for name, value in figures.items())
+    get_root_logger().info(f"Test: {shown or 'the data has no labels, so there are no figures.'}")
+    get_root_logger().info(f"The results are in {folder}")
+
+
+class TesterBase:
+    """Runs `test_batch` on each sample once, on any number of ranks. `verbose` logs each sample's or batch's result.
+
+    `model` must hold all of its weights, since ranks make different numbers of calls.
+    """
+
+    def __init__(
+        self, cfg: Any, model: nn.Module | None = None, test_loader: Any = None, verbose: bool = False
+    ) -> None:
+        self.cfg = default_setup(cfg)
+        self.logger = get_root_logger()
+        self.device = pick_device(self.cfg)
+        self.verbose = verbose
+        self.report = ClassReport(self.cfg.data)
+        self.model = self.build_model() if model is None else model
+        self.test_loader = self.build_test_loader() if test_loader is None else test_loader
+
+    def build_model(self) -> nn.Module:
+        return load_tested_model(self.cfg).to(self.device)
+
+    def build_test_loader(self) -> Any:
+        return eval_loader_of(self.cfg, dataset_of(self.cfg, "test", self.model), self.cfg.batch_size_test_per_gpu)
+
+    @property
+    def result_folder(self) -> Path:
+        return Path(self.cfg.save_path).expanduser() / "result"
+
+    def test(self) -> dict[str, float]:
+        """`mIoU`, `mAcc` and `allAcc`, or nothing for data without labels. All ranks call this together."""
+        with uploading_results(self.cfg):
+            comm.on_main(self._write, self.run_pass(self.test_loader))
+        return self.report.figures()
+
+    def run_pass(self, loader: Any) -> list[Any]:
+        """Fill a new `report` from all ranks. Returns, on rank 0, what `test_batch` has returned on all of them."""
+        self.report, kept = ClassReport(self.cfg.data), []
+        precision = torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype), bool(self.cfg.eval_amp))
+        self.model.eval()
+        with preserved_rng(), torch.no_grad(), precision:
+            for batch in batches_of(loader):
+                if batch.samples:
+                    seed_all(derive_seed(self.cfg.seed, "test", *batch.ids[:1]))
+                    kept += self.test_batch(batch)
+        self.report.join_ranks()
+        return [entry for part in comm.gather(kept) for entry in part]
+
+    def test_batch(self, batch: MicroBatch) -> list[Any]:
+        """Predict, and add to `self.report`. What it returns reaches `finish`."""
+        raise NotImplementedError
+
+    def finish(self, entries: list[Any]) -> None:
+        """Called on rank 0, with what `test_batch` has returned on all ranks."""
+
+    def logits(self, batch: Any, key: str) -> Tensor:
+        outputs = self.model(to_device(batch, self.device))
+        if not isinstance(outputs, Mapping) or key not in outputs:
+            raise ConfigError(f"{type(self).__name__} needs {key!r} from the model. Is test.type the right tester?")
+        return outputs[key]
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Join the views or fragments of a sample as `data.test`'s samples would be joined."""
+        return build_collate(self.cfg.data.get("collate"), getattr(self.test_loader, "dataset", None))(samples)
+
+    def build_whole_sample_loader(self, dataset: Any) -> EvalLoader:
+        """For samples that hold many views or fragments. Each batch is a list of one."""
+        return EvalLoader(dataset, 1, min(self.cfg.num_worker_per_gpu, _MOST_CLOUD_WORKERS), _Clouds, self.cfg.seed)
+
+    def save_prediction(self, name: str, classes: Any) -> None:
+        file = io.BytesIO()
+        np.save(file, np.asarray(classes, dtype=np.int64))
+        write_atomically(self.result_folder / f"{name}_pred.npy", file.getvalue())
+
+    def _write(self, entries: list[Any]) -> None:
+        self.finish(entries)
+        figures = self.report.figures()
+        write_atomically(self.result_folder / "per_class.csv", self.report.csv().encode())
+        for line in self.report.lines() if figures else ():
+            self.logger.info(line)
+        write_metrics(self.result_folder, figures)
 
 
 def build_tester(cfg: Any, model: nn.Module | None = None) -> Any:
@@ -20,3 +158,10 @@ def build_tester(cfg: Any, model: nn.Module | None = None) -> Any:
         raise ConfigError("\n".join(problems))
     arguments = {key: cfg.test[key] for key in cfg.test if key != "type"}
     return TESTERS.resolve(cfg.test["type"])(cfg=cfg, model=model, **arguments)
+
+
+def __getattr__(name: str) -> Any:
+    """Every built-in tester can be imported from here by name."""
+    if name[:1].isupper() and (tester := TESTERS.get(name)) is not None:
+        return tester
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

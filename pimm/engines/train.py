@@ -22,18 +22,18 @@ import torch
 from pimm.checkpoint.store import BEST
 from pimm.datasets.loading.batches import MicroBatch, Step
 from pimm.datasets.loading.budget import with_equal_passes
-from pimm.engines import data
-from pimm.engines.base import TrainerParts
-from pimm.engines.signals import Stopped
-from pimm.engines.state import StepResult
-from pimm.engines.step import SKIPPED_TAG
-from pimm.engines.sync import Decision, SavePolicy
+from pimm.engines.build import data
+from pimm.engines.loop.base import TrainerParts
+from pimm.engines.loop.progress import StepResult
+from pimm.engines.loop.signals import Stopped
+from pimm.engines.loop.sync import Decision, SavePolicy
+from pimm.engines.step.stepper import SKIPPED_TAG
 from pimm.models.builder import MODELS
 from pimm.utils.errors import ConfigError, NoUpdateError
 from pimm.utils.registry import Registry
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at
 
-TRAINERS = Registry("trainers", package="pimm.engines.trainers")
+TRAINERS = Registry("trainers", ["pimm.engines.trainers"])
 
 _DATA_SLOWDOWN_TO_WARN = 1.6
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from pimm.config.dump import flatten
-from pimm.engines.run_dir import read_record
+from pimm.diagnostics.report import read_runs, render_page
+from pimm.diagnostics.report.runs import Run
+from pimm.engines.run.folder import read_record
 from pimm.jobs.grid import GridPoint
 from pimm.jobs.plan import PlannedRun, plan_run
 from pimm.utils import fs
 from pimm.utils.errors import ConfigError, some
-from pimm.writers.report import read_runs, render_page
-from pimm.writers.report.runs import Run
 
 RECORD = "sweep.json"
 RECORD_VERSION = 1

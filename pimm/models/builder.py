@@ -4,8 +4,8 @@ from typing import Any
 
 from pimm.utils.registry import Registry
 
-MODELS = Registry("models", package="pimm.models")
-LOSSES = Registry("losses", package="pimm.models")
+MODELS = Registry("models")
+LOSSES = Registry("losses")
 
 
 def build_model(cfg: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pimm.parallel.blocks import find_blocks
 from pimm.parallel.dtensors import is_sharded_tensor
-from pimm.parallel.stand_ins import use_stand_ins
+from pimm.parallel.placeholders import use_stand_ins
 from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError, some
 from pimm.utils.nested import map_leaves

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pimm.parallel.dtensors import first_difference, is_split_along, local
-from pimm.parallel.stand_ins import use_stand_ins
+from pimm.parallel.placeholders import use_stand_ins
 from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError, suggest
 from pimm.utils.nested import map_leaves

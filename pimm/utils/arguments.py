@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from pimm.utils.discovery import task_packages
 from pimm.utils.errors import suggest
 
 _SCALARS: dict[Any, tuple[Any, str]] = {
@@ -20,8 +21,9 @@ _SCALARS: dict[Any, tuple[Any, str]] = {
 
 
 def is_builtin(target: Any) -> bool:
-    """Whether pimm itself defines `target`."""
-    return (getattr(target, "__module__", None) or "").startswith("pimm.")
+    """Whether pimm or an installed task defines `target`."""
+    module = getattr(target, "__module__", None) or ""
+    return any(f"{module}.".startswith(f"{package}.") for package in ("pimm", *task_packages()))
 
 
 def parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:

@@ -5,12 +5,12 @@ import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from importlib import import_module
 from typing import Any
 
 import mmengine.registry
 
 from pimm.utils.arguments import argument_problems, is_builtin, parameters
+from pimm.utils.discovery import import_package, import_tasks
 from pimm.utils.errors import ConfigError, add_note, suggest
 
 logger = logging.getLogger("pimm")
@@ -51,19 +51,21 @@ def _place_of(cfg: Any, fallback: str) -> str:
 class Registry(mmengine.registry.Registry):
     """Maps names to classes or functions.
 
-    `package` holds pimm's own entries. Its modules are imported at the first look-up that needs them.
+    `modules` hold the core's entries, and are imported at the first look-up that needs them. The tasks are imported
+    only when the core lacks a name.
     """
 
-    def __init__(self, name: str, package: str | None = None) -> None:
+    def __init__(self, name: str, modules: Sequence[str] = ()) -> None:
         super().__init__(name, scope="pimm")
-        self._package = package
+        self._unimported = list(modules)
         self._adopted: list[tuple[Any, bool]] = []
         self._forced: set[str] = set()
 
     @property
     def module_dict(self) -> dict[str, Any]:
         """Every name that can be built, with its target."""
-        self._discover()
+        self._import_core()
+        import_tasks()
         entries = dict(self._module_dict)
         for other, wins in self._adopted:
             entries = entries | other.module_dict if wins else other.module_dict | entries
@@ -74,6 +76,8 @@ class Registry(mmengine.registry.Registry):
 
     def get(self, key: str) -> Any:
         """The target registered as `key`, or None."""
+        if key not in self._module_dict:
+            self._import_core()
         if key in self._module_dict and not self._adopted:
             return self._module_dict[key]
         return self.module_dict.get(key)
@@ -152,11 +156,9 @@ class Registry(mmengine.registry.Registry):
             add_note(error, f"Raised while building {where} ({type_name(cfg)}).")
             raise
 
-    def _discover(self) -> None:
-        package, self._package = self._package, None
-        if package is not None:
-            for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
-                import_module(module.name)
+    def _import_core(self) -> None:
+        while self._unimported:
+            import_package(self._unimported.pop())
 
     def _register_module(
         self, module: Any, module_name: str | Sequence[str] | None = None, force: bool = False

@@ -15,7 +15,7 @@ from pimm.checkpoint import saver
 from pimm.checkpoint.files import read_file, verify_file, write_file
 from pimm.checkpoint.format import decode
 from pimm.checkpoint.snapshot import Snapshotter
-from pimm.engines import sync
+from pimm.engines.loop import sync
 from pimm.utils.errors import CheckpointError
 from tests.support import assert_same, hooks, train
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pimm.checkpoint.weights import read_weights
-from pimm.engines.slurm import slurm_task
+from pimm.engines.build.slurm import slurm_task
 from tests.cli.test_processes import HOOK, SETTINGS, assert_finishes_like_a_straight_run
 from tests.slurm import needs_slurm, output_of, running_slurm, wait_until
 from tests.support import CONFIG, ROOT, assert_same, train

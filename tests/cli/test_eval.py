@@ -6,8 +6,8 @@ import pytest
 
 from pimm import HookBase
 from pimm.cli import main
-from tests.language import LENGTHS, Tokens, packed_run
 from tests.support import hooks, rows, train
+from tests.tasks.language.language import LENGTHS, Tokens, packed_run
 
 
 class Norm(HookBase):

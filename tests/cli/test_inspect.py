@@ -16,10 +16,10 @@ from PIL import Image
 from pimm import HookBase
 from pimm.checkpoint.weights import read_weights
 from pimm.cli import main
-from pimm.engines.inspect.views import view_of
+from pimm.diagnostics.inspect.views import view_of
 from pimm.utils import comm
-from tests.language import SMALL_MODEL, packed_run, picture
 from tests.support import CONFIG, ROOT, Net, Points, hooks, run_ranks, train
+from tests.tasks.language.language import SMALL_MODEL, packed_run, picture
 
 
 class Drawn(Points):

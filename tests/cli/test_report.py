@@ -12,10 +12,10 @@ import pytest
 
 from pimm import HookBase
 from pimm.cli import main
-from pimm.engines import folder
-from pimm.writers.report import page, runs
-from tests.language import image_bytes, picture
+from pimm.diagnostics.report import page, runs
+from pimm.engines.run import folder
 from tests.support import ROOT, Points, hooks, rows, train
+from tests.tasks.language.language import image_bytes, picture
 
 MARKUP = "\"><img src=x onerror=alert(1)><script>alert(2)<\\script>&amp;'$x$ é"
 

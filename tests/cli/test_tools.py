@@ -13,7 +13,7 @@ from pimm import HookBase
 from pimm.cli import main
 from pimm.config import load_config
 from pimm.config.config import plain
-from pimm.engines.check.verdict import try_config
+from pimm.diagnostics.check.verdict import try_config
 from pimm.engines.hooks import EveryN
 from tests.engines.test_resume import Drift, Seekable
 from tests.support import CONFIG, Net, Points, rows, run_ranks

@@ -11,9 +11,9 @@ import pimm
 from pimm.cli import main
 from pimm.config import load_config
 from pimm.config.config import plain
-from tests.clouds import collect, write_clouds
-from tests.models.points.test_ptv3 import TINY
 from tests.support import assert_same, hooks, rows, train, train_until
+from tests.tasks.points.clouds import collect, write_clouds
+from tests.tasks.points.models.test_ptv3 import TINY
 
 
 class KnowsInstances(torch.nn.Linear):

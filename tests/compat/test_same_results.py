@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pimm
-from tests.models.points.test_ptv3 import TINY
+from tests.tasks.points.models.test_ptv3 import TINY
 
 PDNORM = dict(pdnorm_bn=True, pdnorm_ln=True, pdnorm_adaptive=True)
 

@@ -9,8 +9,8 @@ from torch import nn
 from pimm.engines.train import Trainer
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
-from tests.language import LENGTHS, SMALL_MODEL, Tokens, packed_run
 from tests.support import assert_same, config, hooks, rows, run_ranks, train, train_until, weights
+from tests.tasks.language.language import LENGTHS, SMALL_MODEL, Tokens, packed_run
 
 SIZES = [3, 40, 5, 7, 2, 9, 30, 4, 6, 8, 1, 12]
 

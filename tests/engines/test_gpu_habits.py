@@ -9,8 +9,10 @@ import torch
 
 from pimm import HookBase
 from pimm.datasets.collate import collate_fn
-from pimm.engines import device, sync
-from pimm.utils import optimizer, seeding
+from pimm.datasets.loading import device
+from pimm.engines.loop import sync
+from pimm.optim import optimizers as optimizer
+from pimm.utils import seeding
 from tests.engines.test_step import FUSED, Reads
 from tests.support import Net, Points, assert_same, hooks, run_ranks, train
 

@@ -13,14 +13,14 @@ from pimm.checkpoint.saver import BackgroundSaver
 from pimm.checkpoint.store import CheckpointStore
 from pimm.datasets.collate import collate_fn
 from pimm.datasets.loading.batches import MicroBatch
-from pimm.engines.checkpoints import Checkpointer, Weights
-from pimm.engines.optimization import Optimization
-from pimm.engines.state import TrainState
-from pimm.engines.step import Stepper
-from pimm.engines.sync import Decision, SavePolicy, SyncSchedule
+from pimm.engines.build.optimization import Optimization
+from pimm.engines.loop.progress import TrainState
+from pimm.engines.loop.sync import Decision, SavePolicy, SyncSchedule
+from pimm.engines.run.checkpointer import Checkpointer, Weights
+from pimm.engines.step.stepper import Stepper
+from pimm.optim.schedulers import ConstantRate
 from pimm.parallel import DataRanks, Parallel
 from pimm.utils.events import EventStorage
-from pimm.utils.scheduler import ConstantRate
 from pimm.utils.watchdog import OperationWatchdog
 from tests.support import ROOT, Net, Points, assert_same, config
 
@@ -83,7 +83,7 @@ def test_a_checkpointer_restores_the_parts_that_it_saved(tmp_path):
     assert new["progress"] == old["progress"] and new["storage"].latest() == {"loss": 0.5}
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "pimm/engines/hooks").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted((ROOT / "pimm").glob("**/hooks/*.py")), ids=lambda path: path.stem)
 def test_built_in_hooks_use_only_what_the_docs_offer_to_any_hook(path):
     offered = (ROOT / "docs/hook-reference.md").read_text().partition("## What a hook can use")[2].partition("\n## ")[0]
     assert set(re.findall(r"\btrainer\.(\w+)", path.read_text())) - set(re.findall(r"`(\w+)", offered)) == set()

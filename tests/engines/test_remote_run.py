@@ -14,9 +14,10 @@ from pimm import HookBase
 from pimm.checkpoint.remote_store import RemoteStore
 from pimm.checkpoint.weights import find_checkpoint, read_weights
 from pimm.engines.train import build_trainer
-from pimm.utils import comm, fs, remote
+from pimm.utils import comm, fs
 from pimm.utils.errors import CheckpointError, ConfigError, StorageError
-from pimm.utils.lease import Lease
+from pimm.utils.fs import remote
+from pimm.utils.fs.lease import Lease
 from tests.storage import download, upload
 from tests.support import assert_same, config, hooks, rows, run_ranks, scalars, train, train_until, weights
 

@@ -90,7 +90,7 @@ class Meddles(HookBase):
         self.trainer.wait_for_checkpoints()
         shutil.copytree("run", "backup")
         Path("run/.lock").unlink()
-        second = "import pathlib, pimm.engines.run_lock as lock; lock.RunLock(pathlib.Path('run'))"
+        second = "import pathlib, pimm.engines.run.lock as lock; lock.RunLock(pathlib.Path('run'))"
         self.output = subprocess.run([sys.executable, "-c", second], capture_output=True, text=True).stderr
 
 

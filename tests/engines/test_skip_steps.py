@@ -2,8 +2,8 @@ import pytest
 
 from pimm import HookBase
 from pimm.utils.errors import ConfigError
-from tests.language import packed_run
 from tests.support import Points, assert_resumes_everywhere, assert_same, hooks, rows, run_ranks, train, train_until
+from tests.tasks.language.language import packed_run
 
 
 class Stream:

@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pimm import HookBase
-from pimm.engines import sync
+from pimm.engines.loop import sync
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import NonFiniteError, NoUpdateError
 from tests.engines.test_train import Recorder

@@ -12,8 +12,16 @@ from pimm.checkpoint.weights import read_weights
 from pimm.cli import main
 from pimm.engines.test import build_tester
 from pimm.utils.errors import ConfigError
-from tests.clouds import NAMES, collect, predict, read_clouds, reference_figures, segmentation, write_clouds
 from tests.support import Points, config, hooks, run_ranks, train
+from tests.tasks.points.clouds import (
+    NAMES,
+    collect,
+    predict,
+    read_clouds,
+    reference_figures,
+    segmentation,
+    write_clouds,
+)
 
 THIN = dict(type="GridSample", grid_size=0.5, return_inverse=True)
 

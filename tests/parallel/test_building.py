@@ -12,8 +12,8 @@ from pimm.cli import main
 from pimm.engines.train import build_trainer
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
-from tests.language import LENGTHS, Tokens
 from tests.support import assert_same, config, run_ranks, train, weights
+from tests.tasks.language.language import LENGTHS, Tokens
 
 META = dict(parallel=dict(strategy="fsdp2", init="meta"))
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pimm import HookBase
-from pimm.engines import run_dir
+from pimm.engines.run import folder as run_dir
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from tests.support import Net, Points, assert_resumes_everywhere, assert_same, hooks, rows, run_ranks, train, weights

@@ -11,8 +11,8 @@ from pimm.engines.train import Trainer
 from pimm.parallel import DataRanks, Parallel
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
-from tests.language import LENGTHS, Tokens
 from tests.support import Points, assert_same, hooks, rows, run_ranks, train, train_until
+from tests.tasks.language.language import LENGTHS, Tokens
 
 MESHES = {
     "hsdp": dict(strategy="fsdp2", replicate=2),

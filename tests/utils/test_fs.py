@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from pimm.utils import fs, remote
-from pimm.utils.blocks import BLOCK_BYTES
-from pimm.utils.cache import cache_dir
+from pimm.utils import fs
 from pimm.utils.errors import ConfigError, StorageError
+from pimm.utils.fs import remote
+from pimm.utils.fs.blocks import BLOCK_BYTES
+from pimm.utils.fs.cache import cache_dir
 from tests.storage import upload
 
 DATA = random.Random(0).randbytes(12 * BLOCK_BYTES + 17)

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from pimm.datasets.sources.decoding import Limits, decode_image
 from pimm.utils.images import to_rgb
-from tests.language import image_bytes, picture
+from tests.tasks.language.language import image_bytes, picture
 
 
 def palette(**info):

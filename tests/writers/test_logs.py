@@ -282,7 +282,7 @@ def test_a_mean_over_ranks_does_not_depend_on_when_it_is_taken():
 
 
 def test_a_run_counts_as_finished_only_once_its_last_row_is_written(monkeypatch):
-    from pimm.engines.run_dir import RunDir
+    from pimm.engines.run.folder import RunDir
 
     update, written = RunDir.update, []
 

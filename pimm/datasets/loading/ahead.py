@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from pimm.utils import blocks, comm, fs
+from pimm.utils import comm, fs
+from pimm.utils.fs import blocks
 
 _MOST_SAMPLES = 2048
 

@@ -24,8 +24,8 @@ import torch
 from torch import multiprocessing
 
 from pimm.datasets import tally
-from pimm.datasets.loading.parcels import Failure, WorkerTraceback, pack, pin
 from pimm.datasets.loading.samples import now_loading
+from pimm.datasets.loading.shared_batches import Failure, WorkerTraceback, pack, pin
 from pimm.utils import torch_compat
 from pimm.utils.errors import format_error
 from pimm.utils.process import STOP_SIGNALS, exit_with_parent

@@ -7,11 +7,13 @@ A collate may define any of `prepare(sample)`, `sample_length(sample)`, `truncat
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pimm.datasets import tally
+from pimm.datasets.builder import COLLATES
 from pimm.datasets.collate import collate_fn, is_offset_key, natural_length
 from pimm.datasets.packing.settings import PackingSettings
 from pimm.utils.errors import ConfigError
@@ -22,10 +24,7 @@ class SampleFormat:
     """The collate's own methods where it has them, and defaults elsewhere."""
 
     def __init__(self, collate: Any, settings: PackingSettings) -> None:
-        from pimm.datasets.multimodal.collator import TokenCollator  # That package imports this one's packer.
-
         self.collate, self.settings = collate, settings
-        self._tokens = TokenCollator()
         size = getattr(collate, "packed_sequence_size", -1)
         if size not in (-1, settings.capacity):
             raise ConfigError(
@@ -36,6 +35,10 @@ class SampleFormat:
             raise ConfigError(
                 f"data.packing.length is set, but {type(collate).__name__} measures its samples. Drop it."
             )
+
+    @cached_property
+    def _tokens(self) -> Any:
+        return COLLATES.build(dict(type="TokenCollator"))
 
     def _owner(self, sample: Any) -> Any:
         """The collate for this sample. The default one cannot join tokens, so it yields to one that can."""

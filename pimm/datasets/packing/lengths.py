@@ -24,8 +24,8 @@ from pimm.datasets.packing.fingerprint import OpaqueError, fingerprint
 from pimm.datasets.packing.formats import SampleFormat
 from pimm.datasets.protocol import sample_name
 from pimm.utils import comm
-from pimm.utils.cache import cache_dir, carry, write_atomically
 from pimm.utils.errors import ConfigError, SampleError, StorageError, raise_storage_error
+from pimm.utils.fs.cache import cache_dir, carry, write_atomically
 from pimm.utils.progress import track
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_host
 

@@ -6,8 +6,7 @@ import runpy
 from functools import cache
 from typing import Any
 
-from pimm.datasets.builder import DATASETS
-from pimm.datasets.multimodal.samples import RAW_SAMPLE_TYPES
+from pimm.datasets.builder import DATASETS, SAMPLE_TYPES
 from pimm.datasets.sources.fields import SampleBuilder
 from pimm.datasets.sources.files import cached_copy, expand_braces
 from pimm.datasets.sources.local_order import blend_draws
@@ -66,7 +65,7 @@ def _builder(leaf: Leaf, sample_type: Any, trust_code: bool, **options: Any) -> 
     name = entry_of(named, "__class__", str, file).replace("Webdataset", "Sample")
     if name == "CrudeSample":
         return SampleBuilder(**options)
-    sample_type = sample_type or RAW_SAMPLE_TYPES.get(name)
+    sample_type = sample_type or SAMPLE_TYPES.get(name)
     if config.get("sample_loader") is None:
         field_map = entry_of(config, "field_map", dict, file)
         try:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pimm.datasets.multimodal.samples import RAW_SAMPLE_TYPES
+from pimm.datasets.builder import SAMPLE_TYPES
 from pimm.datasets.sources.decoding import IMAGE_EXTENSIONS, Limits, decode_part, is_pickle
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError, suggest
@@ -21,11 +21,11 @@ def resolve_sample_type(kind: Any) -> Any:
     if not isinstance(kind, str):
         return kind
     try:
-        return RAW_SAMPLE_TYPES.get(kind) or pkgutil.resolve_name(kind if "." in kind else "")
+        return SAMPLE_TYPES.get(kind) or pkgutil.resolve_name(kind if "." in kind else "")
     except (ImportError, AttributeError, ValueError):
-        hint = suggest(kind, RAW_SAMPLE_TYPES)
+        hint = suggest(kind, SAMPLE_TYPES.module_dict)
         raise ConfigError(
-            f"sample_type={kind!r} is none of {', '.join(RAW_SAMPLE_TYPES)}, nor a class.{hint}"
+            f"sample_type={kind!r} is none of {', '.join(SAMPLE_TYPES.module_dict)}, nor a class.{hint}"
         ) from None
 
 

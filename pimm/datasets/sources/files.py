@@ -18,10 +18,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from pimm.datasets.sources.decoding import IMAGE_EXTENSIONS
-from pimm.utils import remote
-from pimm.utils.cache import cache_dir, carry
 from pimm.utils.errors import ConfigError
-from pimm.utils.fs import RemotePath, absolute, as_path, file_stamp, is_url, open_file
+from pimm.utils.fs import RemotePath, absolute, as_path, file_stamp, is_url, open_file, remote
+from pimm.utils.fs.cache import cache_dir, carry
 
 logger = logging.getLogger("pimm")
 

@@ -21,10 +21,10 @@ import numpy as np
 from pimm.datasets.sources import tar
 from pimm.datasets.sources.decoding import Limits
 from pimm.datasets.sources.files import remote_index, unpacked
-from pimm.utils.blocks import RemoteFile
-from pimm.utils.cache import cache_dir, write_atomically
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import Span, as_path, file_stamp, is_url, remote_file
+from pimm.utils.fs.blocks import RemoteFile
+from pimm.utils.fs.cache import cache_dir, write_atomically
 
 logger = logging.getLogger("pimm")
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pimm._moved import moved_names
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.sources.fields import SampleBuilder
 from pimm.datasets.sources.files import find_files, with_compressions
 from pimm.datasets.sources.shard import Shard, index_shard, read_sample, sample_key, sample_spans
 from pimm.datasets.sources.source import BlockShuffled, unreadable
-from pimm.utils import comm, remote
-from pimm.utils.fs import Span, is_url
+from pimm.utils import comm
+from pimm.utils.fs import Span, is_url, remote
 from pimm.utils.progress import track
 
 _EXTENSIONS = (*with_compressions(".tar"), ".tgz")
@@ -54,6 +53,9 @@ class ShardSource(BlockShuffled):
         shard, numbers, _ = self.parts[part]
         return f"{shard.path}/{sample_key(shard, numbers[place])}"
 
+    def source_files(self) -> list[str]:
+        return [part.shard.path for part in self.parts]
+
     def fingerprint(self) -> Any:
         """The settings, with each shard as its path, size and time. Where its index lies does not matter."""
         parts = [(ascii((part.shard[:2], part.numbers)).encode(), part.builder) for part in self.parts]
@@ -89,6 +91,3 @@ def index_shards(paths: Sequence[str]) -> list[Shard]:
     shards = (remote.concurrently if any(map(is_url, paths)) else map)(index_shard, [*paths[first:], *paths[:first]])
     turned = list(track(shards, len(paths), "Indexing shards"))
     return turned[len(paths) - first :] + turned[: len(paths) - first]
-
-
-__getattr__ = moved_names(__name__, expand_braces="pimm.datasets.sources.files")

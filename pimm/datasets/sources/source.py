@@ -8,10 +8,10 @@ from itertools import accumulate
 from typing import Any
 
 from pimm.datasets.builder import COLLATES, DATASETS
+from pimm.datasets.compose import Compose
 from pimm.datasets.protocol import CompositeDataset
 from pimm.datasets.sources.decoding import image_sizes_only
 from pimm.datasets.sources.local_order import LocalOrder, blend_draws
-from pimm.datasets.transform.compose import Compose
 from pimm.utils.errors import ConfigError, StorageError
 
 

@@ -13,7 +13,7 @@ from pimm.utils.registry import Registry
 
 logger = logging.getLogger("pimm")
 
-HOOKS = Registry("hooks", package="pimm.engines.hooks")
+HOOKS = Registry("hooks", ["pimm.engines.hooks"])
 
 # The words in other trainers' names for our phases, such as `on_train_batch_end`. The first that occurs counts.
 _MOMENTS = {"before": "before", "after": "after", "start": "before", "begin": "before", "end": "after"}

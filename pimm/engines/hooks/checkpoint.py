@@ -2,7 +2,7 @@
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.sync import SavePolicy
+from pimm.engines.loop.sync import SavePolicy
 from pimm.utils.errors import ConfigError
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from pimm.datasets.loading.batches import MicroBatch
-from pimm.engines.evaluate import loss_of
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.evaluator import Evaluator
+from pimm.evaluation.class_counts import class_counts, summarize
+from pimm.evaluation.loop import loss_of
 from pimm.utils.errors import ConfigError
-from pimm.utils.metrics import class_counts, summarize
 
 
 @HOOKS.register_module()

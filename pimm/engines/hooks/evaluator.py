@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from pimm.datasets.loading.batches import MicroBatch
-from pimm.engines.evaluate import Score, evaluate
 from pimm.engines.hooks.default import HookBase
+from pimm.evaluation.loop import Score, evaluate
 from pimm.utils.errors import ConfigError
 
 

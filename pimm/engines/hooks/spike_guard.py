@@ -7,7 +7,7 @@ from typing import Any
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.state import StepResult
+from pimm.engines.loop.progress import StepResult
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import inspect_command
 

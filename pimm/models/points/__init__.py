@@ -1,1 +1,1 @@
-"""Point-cloud backbones, heads and losses."""
+"""Parts for point-cloud models of your own."""

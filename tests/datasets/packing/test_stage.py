@@ -19,7 +19,7 @@ from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.transform import Compose
 from pimm.utils.errors import ConfigError, SampleError
 from pimm.utils.seeding import seed_host
-from tests.language import CHATML, Tokens, byte_encoder, hf_tokenizer, mixed_samples
+from tests.tasks.language.language import CHATML, Tokens, byte_encoder, hf_tokenizer, mixed_samples
 
 
 def stage(dataset, collate=collate_fn, seed=0, max_bad_samples=0, **cfg):
@@ -137,7 +137,8 @@ def test_the_fingerprint_follows_files_tokenizers_and_settings(attribute):
 
 
 def test_the_fingerprint_is_the_same_in_another_process():
-    code = "from tests.language import *; from pimm.datasets.packing.fingerprint import fingerprint as f; "
+    code = "from tests.tasks.language.language import *; "
+    code += "from pimm.datasets.packing.fingerprint import fingerprint as f; "
     code += "print(f(byte_encoder(), {'a', 'b', 'c'}))"
     root = Path(__file__).parents[3]
     other = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True)

@@ -11,17 +11,6 @@ from pimm import HookBase
 from pimm.datasets.multimodal import TokenCollator
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError, SampleError
-from tests.language import (
-    LENGTHS,
-    TIMED_TAGS,
-    Tokens,
-    byte_encoder,
-    image_bytes,
-    packed_run,
-    picture,
-    two_stream_run,
-    write_tar,
-)
 from tests.support import (
     assert_resumes_everywhere,
     assert_same,
@@ -31,6 +20,17 @@ from tests.support import (
     train,
     train_until,
     weights,
+)
+from tests.tasks.language.language import (
+    LENGTHS,
+    TIMED_TAGS,
+    Tokens,
+    byte_encoder,
+    image_bytes,
+    packed_run,
+    picture,
+    two_stream_run,
+    write_tar,
 )
 
 REPORTING = hooks(dict(type="SequencePackingPadding", every_n=3))

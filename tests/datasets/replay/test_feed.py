@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pimm.engines import summary
+from pimm.engines.build import summary
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
 from tests.engines.test_resume import Counting, Seekable

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from pimm.datasets.multimodal.collator import TokenCollator
 from pimm.datasets.replay import (
     concatenate_batches,
     duplicate_batches,
@@ -12,6 +11,7 @@ from pimm.datasets.replay import (
     generate_multiple_image_batches,
     generate_multiple_video_batches,
 )
+from pimm.tasks.language.encoders.collator import TokenCollator
 
 
 def test_image_crops_cover_their_cells_and_keep_masks_aligned():

@@ -12,7 +12,7 @@ import yaml
 from pimm.datasets.multimodal import VQASample, energon_task_encoder
 from pimm.datasets.sources import EnergonDataset
 from pimm.utils.errors import ConfigError
-from tests.language import byte_encoder, image_bytes, picture, write_tar
+from tests.tasks.language.language import byte_encoder, image_bytes, picture, write_tar
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 FIELDS = dict(image="jpg,png", context="json[qa][0][q]", answers="json[qa][0][a]")

@@ -18,15 +18,15 @@ from pimm.datasets import build_dataset
 from pimm.datasets.loading.samples import SampleLoader
 from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.sources import EnergonDataset, JsonConversations, WebDatasetShards
-from pimm.utils import remote
-from pimm.utils.blocks import BLOCK_BYTES, RemoteFile
 from pimm.utils.errors import ConfigError, StorageError
-from tests.clouds import write_clouds
-from tests.language import image_bytes, picture, write_tar
-from tests.scans import scan, write_scan
+from pimm.utils.fs import remote
+from pimm.utils.fs.blocks import BLOCK_BYTES, RemoteFile
 from tests.storage import as_points, upload, write_point_shards
 from tests.support import assert_same, train, train_until
-from tests.videos import write as write_video
+from tests.tasks.diffusion.videos import write as write_video
+from tests.tasks.language.language import image_bytes, picture, write_tar
+from tests.tasks.points.clouds import write_clouds
+from tests.tasks.points.scans import scan, write_scan
 
 
 def items(dataset):

@@ -23,7 +23,7 @@ from pimm.datasets.packing.fingerprint import fingerprint
 from pimm.datasets.sources import DamagedSampleError, WebDatasetShards, WeightedBlend
 from pimm.datasets.sources.local_order import LocalOrder
 from pimm.utils.errors import ConfigError
-from tests.language import Tokens, byte_encoder, image_bytes, picture, write_tar
+from tests.tasks.language.language import Tokens, byte_encoder, image_bytes, picture, write_tar
 
 
 def array_bytes(save, *arrays, **named):

@@ -9,8 +9,8 @@ from pimm.checkpoint.weights import read_weights
 from pimm.engines.hooks.ema import ModelEMA
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
-from tests.denoising import Call
 from tests.support import Net, Points, assert_same, config, hooks, run_ranks, train, train_until, weights
+from tests.tasks.diffusion.denoising import Call
 
 
 def copied(trainer):

@@ -3,8 +3,8 @@ import gc
 import pytest
 
 from pimm.utils.errors import SampleError
-from tests.denoising import Call
 from tests.support import Points, hooks, train
+from tests.tasks.diffusion.denoising import Call
 
 
 def test_it_collects_at_fixed_steps_alone(tmp_path, monkeypatch):

@@ -3,9 +3,9 @@
 import pytest
 
 from pimm.checkpoint.weights import read_weights
-from tests.clouds import segmentation, write_clouds
-from tests.denoising import Call, denoising
 from tests.support import assert_resumes_everywhere, assert_same, hooks, rows, run_ranks, train
+from tests.tasks.diffusion.denoising import Call, denoising
+from tests.tasks.points.clouds import segmentation, write_clouds
 
 GENERAL = [
     dict(type="ModelHook"),

@@ -5,8 +5,8 @@ from pimm import HookBase
 from pimm.checkpoint.weights import read_weights
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
-from tests.clouds import predict, read_clouds, reference_figures, segmentation, write_clouds
 from tests.support import assert_same, config, hooks, rows, run_ranks, train, weights
+from tests.tasks.points.clouds import predict, read_clouds, reference_figures, segmentation, write_clouds
 
 
 class FirstIsBest(HookBase):

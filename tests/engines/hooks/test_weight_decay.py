@@ -6,8 +6,8 @@ from torch import nn
 
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
-from tests.denoising import Call
 from tests.support import assert_resumes_everywhere, config, hooks, rows, train
+from tests.tasks.diffusion.denoising import Call
 
 ADAMW = dict(type="AdamW", lr=0.1, weight_decay=0.5)
 

@@ -1,0 +1,1 @@
+"""Holds the constants that Pointcept's configs import from this path."""

@@ -1,0 +1,62 @@
+"""Transforms map a sample dict to a sample dict. A point cloud holds NumPy arrays with one row per point.
+
+None of them writes into the arrays that it is given, so a dataset may keep its clouds in memory.
+"""
+
+from pimm.datasets.builder import TRANSFORMS
+from pimm.datasets.compose import Compose
+from pimm.tasks.points.transforms.color import (
+    ChromaticAutoContrast,
+    ChromaticJitter,
+    ChromaticTranslation,
+    NormalizeColor,
+)
+from pimm.tasks.points.transforms.elastic import ElasticDistortion
+from pimm.tasks.points.transforms.entries import Collect, Copy, ToTensor, Update
+from pimm.tasks.points.transforms.features import LogTransform, RandomColorDrop, RandomDropColor, RandomDropNormal
+from pimm.tasks.points.transforms.geometry import (
+    CenterShift,
+    NormalizeCoord,
+    PointClip,
+    RandomFlip,
+    RandomJitter,
+    RandomRotate,
+    RandomRotateTargetAngle,
+    RandomScale,
+    RandomShift,
+)
+from pimm.tasks.points.transforms.grid import GridSample
+from pimm.tasks.points.transforms.points import select_points
+from pimm.tasks.points.transforms.subsets import RandomDropout, ShufflePoint, SphereCrop
+
+__all__ = [
+    "TRANSFORMS",
+    "CenterShift",
+    "ChromaticAutoContrast",
+    "ChromaticJitter",
+    "ChromaticTranslation",
+    "Collect",
+    "Compose",
+    "Copy",
+    "ElasticDistortion",
+    "GridSample",
+    "LogTransform",
+    "NormalizeColor",
+    "NormalizeCoord",
+    "PointClip",
+    "RandomColorDrop",
+    "RandomDropColor",
+    "RandomDropNormal",
+    "RandomDropout",
+    "RandomFlip",
+    "RandomJitter",
+    "RandomRotate",
+    "RandomRotateTargetAngle",
+    "RandomScale",
+    "RandomShift",
+    "ShufflePoint",
+    "SphereCrop",
+    "ToTensor",
+    "Update",
+    "select_points",
+]

@@ -1,0 +1,1 @@
+"""The parts of the training loop: progress, votes, signals, hooks and metrics."""

@@ -1,1 +1,0 @@
-"""The built-in testers. `pimm.engines.test` is their public home."""

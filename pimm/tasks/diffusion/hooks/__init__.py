@@ -1,0 +1,1 @@
+"""Hooks that score and draw denoising models."""

@@ -1,0 +1,1 @@
+"""Denoising models, their noise schedules and their samplers."""

@@ -1,0 +1,1 @@
+"""Datasets of chats and text."""

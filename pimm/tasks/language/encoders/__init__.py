@@ -1,0 +1,1 @@
+"""Text and image+text samples, from raw to the batches that a model takes."""

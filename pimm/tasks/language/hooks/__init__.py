@@ -1,0 +1,1 @@
+"""Hooks that score answers and report on packing."""

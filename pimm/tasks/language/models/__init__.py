@@ -1,0 +1,1 @@
+"""Models of packed sequences, and the parts for building them."""

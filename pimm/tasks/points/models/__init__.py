@@ -1,0 +1,1 @@
+"""Point-cloud backbones, heads and losses."""

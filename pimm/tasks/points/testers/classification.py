@@ -1,0 +1,70 @@
+"""Testers of classifiers."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pimm.datasets.loading.batches import MicroBatch
+from pimm.engines.build.data import dataset_of
+from pimm.engines.test import TESTERS, TesterBase
+from pimm.evaluation.class_counts import summarize
+from pimm.utils.errors import ConfigError
+from pimm.utils.seeding import derive_seed
+
+
+@TESTERS.register_module()
+class ClsTester(TesterBase):
+    """Scores `cls_logits` against `category`, and writes `category_pred.npy` in the dataset's order."""
+
+    def test_batch(self, batch: MicroBatch) -> list[Any]:
+        return self._score(self.logits(batch.data, "cls_logits"), batch.data, batch)
+
+    def _score(self, logits: Tensor, truth: Mapping[str, Any], batch: MicroBatch) -> list[Any]:
+        prediction = logits.argmax(dim=1).cpu()
+        if "category" in truth:
+            labels = torch.as_tensor(truth["category"]).cpu()
+            counts = self.report.add(prediction, labels, logits.shape[1], f"Samples {batch.ids}")
+            if self.verbose:
+                self.logger.info(f"Test: samples {batch.ids} allAcc: {summarize(counts)['allAcc']:.4f}")
+        return list(zip(batch.ids or [0] * len(prediction), prediction.tolist(), strict=True))
+
+    def finish(self, entries: list[Any]) -> None:
+        self.save_prediction("category", [label for _, label in sorted(entries, key=lambda entry: entry[0])])
+
+
+@TESTERS.register_module()
+class ClsVotingTester(ClsTester):
+    """Sums the softmax scores of the views in each sample's `voting_list`.
+
+    As Pointcept's, it tests `num_repeat` times with new views, and reports the repeat that is best by `metric`.
+    """
+
+    def __init__(self, num_repeat: int = 100, metric: str = "allAcc", **kwargs: Any) -> None:
+        if num_repeat < 1 or metric not in ("allAcc", "mAcc"):
+            raise ConfigError(f"num_repeat={num_repeat} must be 1 or more, and metric={metric!r} allAcc or mAcc.")
+        self.num_repeat, self.metric = num_repeat, metric
+        super().__init__(**kwargs)
+
+    def build_test_loader(self) -> Any:
+        return self.build_whole_sample_loader(dataset_of(self.cfg, "test", self.model))
+
+    def run_pass(self, loader: Any) -> list[Any]:
+        loader, repeats = copy.copy(loader), []
+        for number in range(1, self.num_repeat + 1):
+            loader.seed = derive_seed(self.cfg.seed, "vote", number)
+            entries, figures = super().run_pass(loader), self.report.figures()
+            shown = " ".join(f"{name}: {value:.4f}" for name, value in figures.items())
+            self.logger.info(f"Test: [repeat {number}/{self.num_repeat}] {shown}")
+            repeats.append((figures.get(self.metric, 0), self.report, entries))
+        _, self.report, entries = max(repeats, key=lambda repeat: repeat[0])
+        return entries
+
+    def test_batch(self, batch: MicroBatch) -> list[Any]:
+        (sample,) = batch.data
+        if "voting_list" not in sample:
+            raise ConfigError("ClsVotingTester needs a 'voting_list' in data.test's samples. Set its test_mode=True.")
+        scores = self.logits(self.collate(sample["voting_list"]), "cls_logits").float().softmax(dim=1)
+        return self._score(scores.sum(dim=0, keepdim=True), sample, batch)

@@ -1,0 +1,84 @@
+"""Transforms that drop or rescale per-point features."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pimm.datasets.builder import TRANSFORMS
+from pimm.tasks.points.transforms.points import Sample, chance, checked_share, describe, floats
+from pimm.utils.errors import ConfigError
+
+
+@TRANSFORMS.register_module()
+class RandomColorDrop:
+    """With chance `p`, multiplies all of `color` by `color_augment`."""
+
+    def __init__(self, p: float = 0.2, color_augment: float = 0.0) -> None:
+        self.p = checked_share("p", p)
+        self.color_augment = color_augment
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "color" in sample and chance(self.p):
+            sample["color"] = floats(sample["color"]) * self.color_augment
+        return sample
+
+
+class _RowDrop:
+    key: str
+
+    def __init__(self, drop_ratio: float = 0.2, drop_application_ratio: float = 0.5) -> None:
+        self.drop_ratio = checked_share("drop_ratio", drop_ratio)
+        self.drop_application_ratio = checked_share("drop_application_ratio", drop_application_ratio)
+
+    def __call__(self, sample: Sample) -> Sample:
+        if self.key in sample and chance(self.drop_application_ratio):
+            values = sample[self.key] = np.array(sample[self.key])
+            values[np.random.permutation(len(values))[: int(len(values) * self.drop_ratio)]] = 0
+        return sample
+
+
+@TRANSFORMS.register_module()
+class RandomDropColor(_RowDrop):
+    """With chance `drop_application_ratio`, zeroes `color` at a share `drop_ratio` of the points."""
+
+    key = "color"
+
+
+@TRANSFORMS.register_module()
+class RandomDropNormal(_RowDrop):
+    """With chance `drop_application_ratio`, zeroes `normal` at a share `drop_ratio` of the points."""
+
+    key = "normal"
+
+
+@TRANSFORMS.register_module()
+class LogTransform:
+    """Maps each of `keys` to -1..1: from 0..`max_val` by log(1 + x / `min_val`), or linearly from `min_val`..`max_val`.
+
+    `clip` first clamps to that range.
+    """
+
+    def __init__(
+        self,
+        min_val: float = 0.01,
+        max_val: float = 20.0,
+        log: bool = True,
+        keys: str | Sequence[str] = ("energy",),
+        clip: bool = False,
+    ) -> None:
+        if min_val >= max_val or (log and min_val <= 0):
+            raise ConfigError(f"min_val={min_val} must lie below max_val={max_val}, and with log=True above 0.")
+        self.min_val, self.max_val, self.log, self.clip = min_val, max_val, log, clip
+        self.keys = (keys,) if isinstance(keys, str) else tuple(keys)
+
+    def __call__(self, sample: Sample) -> Sample:
+        low, high = self.min_val, self.max_val
+        for key in self.keys:
+            if key not in sample:
+                raise ValueError(f"{describe(sample)} has no {key!r}, which LogTransform asks for.")
+            values = floats(sample[key])
+            if self.clip:
+                values = values.clip(0 if self.log else low, high)
+            share = np.log1p(values / low) / float(np.log1p(high / low)) if self.log else (values - low) / (high - low)
+            sample[key] = 2 * share - 1
+        return sample

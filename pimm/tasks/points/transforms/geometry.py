@@ -1,0 +1,216 @@
+"""Transforms that move points. Angles are in units of π, and rotations and flips turn `normal` too."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pimm.datasets.builder import TRANSFORMS
+from pimm.tasks.points.transforms.points import (
+    Sample,
+    as_tensor,
+    bounds,
+    chance,
+    checked_numbers,
+    checked_share,
+    floats,
+    gaussian,
+    move,
+    per_column,
+)
+from pimm.utils.errors import ConfigError
+
+# The two axes that a right-handed rotation about each axis mixes: the first turns towards the second.
+_PLANES = {"x": (1, 2), "y": (2, 0), "z": (0, 1)}
+
+
+@TRANSFORMS.register_module()
+class CenterShift:
+    """Moves the x-y middle of the bounding box to 0, and with `apply_z` its floor too."""
+
+    def __init__(self, apply_z: bool = True) -> None:
+        self.apply_z = apply_z
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "coord" in sample:
+            low, high = bounds(floats(sample["coord"]))
+            origin = (low + high) / 2
+            origin[2:] = low[2:] if self.apply_z else 0
+            move(sample, lambda points: per_column(np.subtract, points, origin))
+        return sample
+
+
+@TRANSFORMS.register_module()
+class NormalizeCoord:
+    """Subtracts `center` and divides by `scale`. By default it centres on the mean, and scales into the unit ball."""
+
+    def __init__(self, center: Sequence[float] | None = None, scale: float | None = None) -> None:
+        if scale is not None and scale <= 0:
+            raise ConfigError(f"scale={scale} must be above 0, or None.")
+        self.center = None if center is None else checked_numbers("center", center, (3,), "[x, y, z] or None")
+        self.scale = scale
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "coord" in sample:
+            center = np.mean(sample["coord"], axis=0, dtype=np.float64) if self.center is None else self.center
+            coord = move(sample, lambda points: per_column(np.subtract, points, center))["coord"]
+            scale = self.scale or np.sqrt(np.einsum("ij,ij->i", coord, coord).max()) or 1
+            move(sample, lambda points: points / scale)
+        return sample
+
+
+@TRANSFORMS.register_module()
+class PointClip:
+    """Clamps `coord` to a box, given as three minima and then three maxima."""
+
+    def __init__(self, point_cloud_range: Sequence[float] = (-80, -80, -3, 80, 80, 1)) -> None:
+        form = "three minima and then three maxima"
+        self.low, self.high = checked_numbers("point_cloud_range", point_cloud_range, (6,), form).reshape(2, 3)
+        if (self.low > self.high).any():
+            raise ConfigError(f"point_cloud_range={point_cloud_range!r} must be {form}.")
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "coord" in sample:
+            sample["coord"] = per_column(np.minimum, per_column(np.maximum, sample["coord"], self.low), self.high)
+        return sample
+
+
+@TRANSFORMS.register_module()
+class RandomShift:
+    """Adds one uniform offset per axis."""
+
+    def __init__(self, shift: Sequence[Sequence[float]] = ((-0.2, 0.2), (-0.2, 0.2), (0, 0))) -> None:
+        self.shift = checked_numbers("shift", shift, (3, 2), "a (low, high) pair for each of three axes")
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "coord" in sample:
+            shift = np.random.uniform(*self.shift.T)
+            move(sample, lambda points: per_column(np.add, points, shift))
+        return sample
+
+
+@TRANSFORMS.register_module()
+class RandomScale:
+    """Multiplies by one uniform factor, or with `anisotropic` by one per axis."""
+
+    def __init__(self, scale: Sequence[float] | None = (0.95, 1.05), anisotropic: bool = False) -> None:
+        self.scale = checked_numbers("scale", (0.95, 1.05) if scale is None else scale, (2,), "[low, high]")
+        self.anisotropic = anisotropic
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "coord" in sample:
+            count = sample["coord"].shape[1] if self.anisotropic else 1
+            factors = np.random.uniform(self.scale[0], self.scale[1], count)
+            move(sample, lambda points: per_column(np.multiply, points, factors))
+        return sample
+
+
+@TRANSFORMS.register_module()
+class RandomFlip:
+    """Negates x and y, each with chance `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = checked_share("p", p)
+
+    def __call__(self, sample: Sample) -> Sample:
+        axes = [axis for axis in (0, 1) if chance(self.p)]
+
+        def flip(vectors: np.ndarray) -> np.ndarray:
+            vectors = floats(vectors).copy()
+            for axis in axes:
+                vectors[:, axis] *= -1
+            return vectors
+
+        if axes and "coord" in sample:
+            move(sample, flip)
+        if axes and "normal" in sample:
+            sample["normal"] = flip(sample["normal"])
+        return sample
+
+
+@TRANSFORMS.register_module()
+class RandomJitter:
+    """Adds Gaussian noise to `coord`, clipped to ±`clip`."""
+
+    def __init__(self, sigma: float = 0.01, clip: float = 0.05) -> None:
+        if sigma < 0 or clip <= 0:
+            raise ConfigError(f"sigma={sigma} must be at least 0, and clip={clip} above 0.")
+        self.sigma = sigma
+        self.clip = clip
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "coord" in sample:
+            noise = gaussian(sample["coord"].shape)
+            noise *= self.sigma
+            sample["coord"] = floats(sample["coord"]) + noise.clip(-self.clip, self.clip, out=noise)
+        return sample
+
+
+class _Rotation:
+    def __init__(self, center: Sequence[float] | None, axis: str, always_apply: bool, p: float) -> None:
+        if axis not in _PLANES:
+            raise ConfigError(f"axis={axis!r} must be 'x', 'y' or 'z'.")
+        self.center = None if center is None else checked_numbers("center", center, (3,), "[x, y, z] or None")
+        self.axis = axis
+        self.p = 1.0 if always_apply else checked_share("p", p)
+
+    def _draw_angle(self) -> float:
+        raise NotImplementedError
+
+    def __call__(self, sample: Sample) -> Sample:
+        if not chance(self.p):
+            return sample
+        angle = self._draw_angle() * np.pi
+        first, second = _PLANES[self.axis]
+        matrix = np.eye(3)
+        matrix[first, first] = matrix[second, second] = np.cos(angle)
+        matrix[second, first], matrix[first, second] = np.sin(angle), -np.sin(angle)
+        if "coord" in sample:
+            center = np.mean(bounds(sample["coord"]), axis=0) if self.center is None else self.center
+            move(sample, lambda points: _turn(per_column(np.subtract, points, center), matrix))
+            move(sample, lambda points: per_column(np.add, points, center))
+        if "normal" in sample:
+            sample["normal"] = _turn(floats(sample["normal"]), matrix)
+        return sample
+
+
+def _turn(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    # Through torch, which loading holds to one thread. NumPy's BLAS would start a pool in every worker.
+    return (as_tensor(vectors) @ as_tensor(matrix.T.astype(vectors.dtype))).numpy()
+
+
+@TRANSFORMS.register_module()
+class RandomRotate(_Rotation):
+    """Rotates by a uniform angle, right-handed, about `center` or the middle of the bounding box."""
+
+    def __init__(
+        self,
+        angle: Sequence[float] | None = (-1, 1),
+        center: Sequence[float] | None = None,
+        axis: str = "z",
+        always_apply: bool = False,
+        p: float = 0.5,
+    ) -> None:
+        super().__init__(center, axis, always_apply, p)
+        self.angle = checked_numbers("angle", (-1, 1) if angle is None else angle, (2,), "[low, high] in units of π")
+
+    def _draw_angle(self) -> float:
+        return np.random.uniform(self.angle[0], self.angle[1])
+
+
+@TRANSFORMS.register_module()
+class RandomRotateTargetAngle(_Rotation):
+    """Rotates by one of the listed angles."""
+
+    def __init__(
+        self,
+        angle: Sequence[float] = (0.5, 1, 1.5),
+        center: Sequence[float] | None = None,
+        axis: str = "z",
+        always_apply: bool = False,
+        p: float = 0.75,
+    ) -> None:
+        super().__init__(center, axis, always_apply, p)
+        self.angle = checked_numbers("angle", angle, (None,), "a list of angles in units of π")
+
+    def _draw_angle(self) -> float:
+        return np.random.choice(self.angle)
