@@ -1,47 +1,24 @@
 """What wrappers of pretrained models share: LoRA, freezing, float32 weights, and checkpoints without frozen weights."""
 
 import json
-import logging
-import re
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pimm.utils.arguments import argument_problems
-from pimm.utils.errors import ConfigError, import_extra
+from pimm.models.lora import add_lora, changed_base_weights
+from pimm.models.quantization import QuantizedLinear, checksum_of
+from pimm.utils.errors import ConfigError
 
-logger = logging.getLogger("pimm")
+__all__ = ["FineTunedModel", "add_lora", "freeze_parameters", "train_in_float32"]
 
 _SOURCE_KEY = "pretrained_source"
 _SOURCE_VERSION = 1
 _SOURCE_BYTES = 1024
-
-
-def add_lora(model: nn.Module, lora: Any, exclude: Sequence[str] = ()) -> Any:
-    """`model` as a `PeftModel`. `lora` holds the arguments of peft's `LoraConfig`.
-
-    Modules whose names contain a word of `exclude` get no adapter. Where peft has no default `target_modules` for the
-    architecture, all linear layers are taken.
-    """
-    peft = import_extra("peft", "hf")
-    if not isinstance(lora, Mapping):
-        raise ConfigError(f"lora={lora!r} must be a dict of LoraConfig's arguments, such as dict(r=8).")
-    if problems := argument_problems(peft.LoraConfig, lora):
-        raise ConfigError(f"lora: {problems[0]}")
-    options = {key: list(value) if isinstance(value, tuple) else value for key, value in lora.items()}
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if model_type not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
-        options.setdefault("target_modules", "all-linear")
-    if exclude:
-        options.setdefault("exclude_modules", f".*({'|'.join(map(re.escape, exclude))}).*")
-    try:
-        return peft.get_peft_model(model, peft.LoraConfig(**options))
-    except ValueError as error:
-        raise ConfigError(f"lora: {error}") from error
+_HALF_PRECISION = (torch.bfloat16, torch.float16)
 
 
 def freeze_parameters(model: nn.Module, words: Sequence[str]) -> None:
@@ -59,7 +36,7 @@ def freeze_parameters(model: nn.Module, words: Sequence[str]) -> None:
 def train_in_float32(model: nn.Module) -> None:
     """Hold what trains in float32. bfloat16 has 8 bits of precision, and rounds most updates away."""
     for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+        if parameter.requires_grad and parameter.dtype in _HALF_PRECISION:
             parameter.data = parameter.data.float()
 
 
@@ -70,10 +47,15 @@ class FineTunedModel(nn.Module):
     checksum, which `load_state_dict` checks. A weight that is thawed or loaded is kept from then on.
     """
 
+    #: Whether a weight that trains must be in float32.
+    float32_weights = True
+
     def __init__(self) -> None:
         super().__init__()
         self._omitted: dict[str, tuple[nn.Module, str]] = {}  # By owner, since sharding replaces the parameters.
         self._source: dict[str, Any] = {}
+        self._changed_by_lora: list[str] = []
+        self._checksum_with_changed: int | None = None
 
     def export(self, folder: Path, adapter: bool = False) -> None:
         """Write what the model's own library opens, for `pimm export`. This may change the model.
@@ -83,28 +65,61 @@ class FineTunedModel(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define export.")
 
     def omit_frozen(self, source: str, loaded: Collection[nn.Parameter]) -> None:
-        """Leave out of checkpoints those of the parameters `loaded` from `source` that are frozen now."""
-        reloadable, checksum = {id(parameter) for parameter in loaded if not parameter.requires_grad}, 0
-        for name, parameter in self.named_parameters(remove_duplicate=False):
-            if id(parameter) in reloadable:
-                owner, _, key = name.rpartition(".")
-                self._omitted[name] = self.get_submodule(owner), key
-                data = parameter.detach().to("cpu", copy=True).reshape(-1).view(torch.uint8)  # NumPy pins what it sees.
-                checksum = zlib.crc32(data.numpy().data, checksum)
-        if self._omitted:
-            name = source.encode(errors="replace")[-_SOURCE_BYTES // 4 :].decode(errors="ignore")
-            self._source = {"version": _SOURCE_VERSION, "name": name, "crc32": checksum}
+        """Leave out of checkpoints those of the parameters `loaded` from `source` that are frozen now.
+
+        Weights that PiSSA or OLoRA has changed are kept, since another machine would not compute the same bits.
+        """
+        frozen = {id(parameter) for parameter in loaded if not parameter.requires_grad}
+        # peft may have replaced the parameter of a quantized layer.
+        frozen |= {id(module.weight) for module in self.modules() if isinstance(module, QuantizedLinear)}
+        changed = {id(parameter) for parameter in changed_base_weights(self)}
+        named = dict(self.named_parameters(remove_duplicate=False))
+        frozen_names = [name for name, parameter in named.items() if id(parameter) in frozen]
+        if not frozen_names:
+            return
+        for name in frozen_names:
+            if id(named[name]) in changed:
+                self._changed_by_lora.append(name)
+            else:
+                self._omitted[name] = self._place_of(name)
+        if self._changed_by_lora:
+            self._checksum_with_changed = self._checksum(frozen_names)
+        self._record_source(source, self._checksum(self._omitted))
+
+    def _record_source(self, source: str, checksum: int) -> None:
+        """From now on state dicts name `source`, and one with another `checksum` is refused."""
+        short_name = source.encode(errors="replace")[-_SOURCE_BYTES // 4 :].decode(errors="ignore")
+        if not self._source:
             self.register_forward_pre_hook(_keep_thawed)
             self.register_state_dict_post_hook(_omit)
             self.register_load_state_dict_pre_hook(_check_source)
             self.register_load_state_dict_post_hook(_excuse_omitted)
+        self._source = {"version": _SOURCE_VERSION, "name": short_name, "crc32": checksum}
+
+    def _place_of(self, name: str) -> tuple[nn.Module, str]:
+        owner, _, key = name.rpartition(".")
+        return self.get_submodule(owner), key
+
+    def _checksum(self, names: Iterable[str]) -> int:
+        checksum = 0
+        for owner, key in map(self._place_of, names):
+            if isinstance(owner, QuantizedLinear) and key == "weight":
+                checksum = zlib.crc32(owner.source_checksum, checksum)
+            else:
+                checksum = checksum_of(getattr(owner, key), checksum)
+        return checksum
 
 
 def _keep_thawed(model: FineTunedModel, *_: Any) -> None:
-    thawed = [name for name, place in model._omitted.items() if getattr(*place).requires_grad]
-    dtypes = [getattr(*model._omitted.pop(name)).dtype for name in thawed]
-    if torch.bfloat16 in dtypes:
-        logger.warning(f"{thawed[0]} was thawed in bfloat16, which rounds small updates away. Use dtype='float32'.")
+    for name, (owner, key) in list(model._omitted.items()):
+        parameter = getattr(owner, key)
+        if not parameter.requires_grad:
+            continue
+        if parameter.dtype in _HALF_PRECISION and model.float32_weights:
+            raise ConfigError(
+                f"{name} was thawed in {parameter.dtype}, which rounds small updates away. Set dtype='float32'."
+            )
+        del model._omitted[name]
 
 
 def _omit(model: FineTunedModel, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -118,14 +133,18 @@ def _omit(model: FineTunedModel, state: dict[str, Any], prefix: str, _: Any) -> 
 
 def _check_source(model: FineTunedModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     if (record := state.pop(prefix + _SOURCE_KEY, None)) is not None:
-        saved, own = json.loads(bytes(record.tolist())), model._source
+        saved = json.loads(bytes(record.tolist()))
         if saved["version"] > _SOURCE_VERSION:
             raise ConfigError("The checkpoint was written by a later release of pimm. Upgrade pimm.")
-        if saved["crc32"] != own["crc32"]:
+        if saved["crc32"] == model._checksum_with_changed:  # Earlier releases left those out too.
+            for name in model._changed_by_lora:
+                state.setdefault(prefix + name, model.get_parameter(name).detach())
+        elif saved["crc32"] != model._source["crc32"]:
             raise ConfigError(
-                f"The checkpoint leaves out frozen weights that came from {saved['name']!r} (checksum "
-                f"{saved['crc32']:08x}), and those of pretrained={own['name']!r} differ ({own['crc32']:08x}). "
-                "Give the pretrained model, revision, dtype and freeze that the run began with."
+                f"The checkpoint builds on frozen weights that came from {saved['name']!r} (checksum "
+                f"{saved['crc32']:08x}), and those of pretrained={model._source['name']!r} differ "
+                f"({model._source['crc32']:08x}). "
+                "Give the pretrained model, revision, dtype, quantize and freeze that the run began with."
             )
     for name in [name for name in model._omitted if prefix + name in state]:
         del model._omitted[name]

@@ -40,6 +40,13 @@ def shard(
         raise ConfigError(
             f"parallel.strategy='fsdp2' cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
         )
+    if rounded := [
+        name for name, parameter in model.named_parameters() if parameter.dtype in (torch.uint8, torch.int8)
+    ]:
+        raise ConfigError(
+            f"FSDP2 and parallel.tensor cannot split the quantized weight {rounded[0]}. "
+            "Leave out quantize, or use parallel.strategy='ddp' alone."
+        )
     if strided := {name: own for name, own in model.named_parameters() if not own.is_contiguous()}:
         logger.warning(f"FSDP2 shards only contiguous parameters, so the layout of {some(list(strided))} is changed.")
         for parameter in strided.values():
