@@ -15,6 +15,7 @@ SIGNATURE_NAMES = {
     "steps_per_round": "the number of steps in a round",
     "data_ranks": "the number of ranks (which a stream, replay or a loader of your own depends on)",
     "optimizer_type": "optimizer.type",
+    "buckets": "the digest of the samples' buckets",
     "packing_capacity": "data.packing.capacity",
     "packing_overflow": "data.packing.overflow",
     "packing_buffer_size": "data.packing.buffer_size",

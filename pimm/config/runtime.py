@@ -158,6 +158,7 @@ NESTED_KEYS: dict[str, Key] = {
     "parallel.wrap": Key(None, LIST.optional(), "Class names of the modules that FSDP2 gathers one at a time."),
     "parallel.replicate": Key(1, COUNT, "Copies of the model under FSDP2, each sharded over its share of the ranks."),
     "parallel.tensor": Key(1, COUNT, "Neighbouring ranks that take the same batch and split each planned layer."),
+    "parallel.context": Key(1, COUNT, "Neighbouring ranks that take the same batch and split its tokens."),
     "parallel.plan": Key(None, DICT.optional(), "The layers that `parallel.tensor` splits. None asks the model."),
     "parallel.init": Key(None, _choice("meta", None), '`"meta"`: no rank holds the whole of a sharded model.'),
     "watchdog.warning_threshold": Key(100, POSITIVE, "Seconds after which an operation counts as stalled."),

@@ -12,6 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 from torch.utils.data import Dataset, IterableDataset
 
 from pimm.datasets.builder import build_dataset
+from pimm.datasets.loading.buckets import Shape
 from pimm.datasets.loading.order import Order
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import Span
@@ -46,6 +47,9 @@ class DatasetExtras(Protocol):
 
     def make_order(self, seed: int) -> Order:
         """The order of training, if it is not a plain shuffle."""
+
+    def sample_shapes(self) -> Sequence[Shape] | None:
+        """Each sample's shape, where only those of one shape can be joined. A step then has samples of one shape."""
 
     def blend(self) -> tuple[list[int], list[int]]:
         """The sizes of the sources that lie end to end in it, and how often a pass draws from each."""
@@ -83,6 +87,11 @@ def is_stream(dataset: Any) -> bool:
 def source_files_of(dataset: Any) -> Sequence[str]:
     """The files that the dataset says it reads, or none."""
     return dataset.source_files() if hasattr(dataset, "source_files") else ()
+
+
+def shapes_of(dataset: Any) -> Sequence[Shape] | None:
+    """The dataset's `sample_shapes`, or None if any of its samples can share a batch."""
+    return dataset.sample_shapes() if hasattr(dataset, "sample_shapes") else None
 
 
 def sample_name(dataset: Any, index: Any) -> str:
@@ -141,6 +150,16 @@ class CompositeDataset(Dataset[Any]):
         for dataset in self.datasets:
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(epoch)
+
+    def sample_shapes(self) -> Sequence[Shape] | None:
+        """The samples of a dataset that states no shapes form a bucket by themselves."""
+        stated = [shapes_of(dataset) for dataset in self.datasets]
+        if not any(stated):
+            return None
+        shapes: list[Shape] = []
+        for place, size in enumerate(self.sizes):
+            shapes += stated[place] or [(0, place)] * size
+        return shapes * self.loop
 
     def preview(self, index: int) -> Any:
         place, own = self.locate(index)

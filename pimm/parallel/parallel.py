@@ -16,10 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from pimm.parallel import fsdp, tensor
 from pimm.parallel.activations import checkpoint_activations
 from pimm.parallel.building import build_in_slices
+from pimm.parallel.context import SplitsTokens, TokenSplit
 from pimm.parallel.ddp import Replicas, replicate
 from pimm.parallel.dtensors import first_difference, is_sharded_tensor, is_split_along, whole
 from pimm.parallel.mesh import MeshShape, data_mesh
 from pimm.parallel.ranks import DataRanks
+from pimm.parallel.same_batch import SameBatchCheck
 from pimm.utils import comm, torch_compat
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
@@ -77,6 +79,7 @@ class Parallel:
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
         self.device = pick_device(cfg)
+        self.shape = MeshShape.of(cfg.parallel)
         self.data = DataRanks.of(cfg)
         self.data_rank, self.data_size = self.data.rank, self.data.size
         self.is_distributed, self.is_main = comm.get_world_size() > 1, comm.is_main_process()
@@ -84,6 +87,7 @@ class Parallel:
         self.mesh: Any = None
         self._strategy: Replicas | fsdp.Shards | None = None
         self._copies: tensor.Copies | None = None
+        self._same_batch: SameBatchCheck | None = None
 
     @property
     def is_sharded(self) -> bool:
@@ -96,7 +100,7 @@ class Parallel:
 
     @property
     def _wants_shards(self) -> bool:
-        return self.is_distributed and (self.cfg.parallel.get("strategy") == "fsdp2" or self.data.copies > 1)
+        return self.is_distributed and (self.cfg.parallel.get("strategy") == "fsdp2" or self.shape.tensor > 1)
 
     def build(self, construct: Callable[[], nn.Module]) -> Any:
         """`wrap` what `construct` returns. With `parallel.init="meta"`, no rank holds all of it meanwhile."""
@@ -112,10 +116,12 @@ class Parallel:
         if self.is_distributed and ddp is None and cfg.sync_bn:
             model = _sync_batch_norm(model, self.device)
         self.module = unwrap(model)
+        if self.shape.context > 1:
+            self._split_tokens()
         if blocks := cfg.checkpoint_activations:
             checkpoint_activations(self.module, None if blocks is True else blocks)
-        if ddp is not None and self.data.copies > 1:
-            raise ConfigError(f"parallel.tensor={self.data.copies} cannot split a model that arrives in DDP.")
+        if ddp is not None and self.shape.tensor > 1:
+            raise ConfigError(f"parallel.tensor={self.shape.tensor} cannot split a model that arrives in DDP.")
         if self.is_sharded or (self._wants_shards and ddp is None):
             self._shard()
         elif self.is_distributed:
@@ -128,8 +134,21 @@ class Parallel:
         self.model = model if cfg.compile is False or is_compiled else _compile(model, cfg.compile)
         return self.model
 
+    def _split_tokens(self) -> None:
+        splitting = [module for module in self.module.modules() if isinstance(module, SplitsTokens)]
+        if not splitting:
+            raise ConfigError(
+                f"parallel.context={self.shape.context}: {type(self.module).__name__} has no split_tokens method, so "
+                "its tokens cannot be split over ranks. Remove that key."
+            )
+        mesh = self.shape.build_context(self.device.type, timedelta(seconds=self.cfg.dist_timeout))
+        for module in splitting:
+            module.split_tokens(TokenSplit(mesh.get_group()))
+        self._same_batch = SameBatchCheck(mesh, "context")
+
     def _shard(self) -> None:
-        cfg, shape = self.cfg, MeshShape.of(self.cfg.parallel)
+        cfg = self.cfg
+        shape = self.shape
         if shape.tensor > 1:
             torch_compat.require_torch("2.7", f"parallel.tensor={shape.tensor}")
         if self.device.type != "cuda":
@@ -143,6 +162,7 @@ class Parallel:
         if shape.tensor > 1:
             self._strategy = shard(tensor.Splitter(self.module, cfg.parallel.get("plan"), self.mesh["tensor"]).split)
             self._copies = tensor.Copies(self.module, self.mesh["tensor"])
+            self._same_batch = SameBatchCheck(self.mesh["tensor"], "tensor")
         else:
             self._strategy = shard()
 
@@ -161,9 +181,9 @@ class Parallel:
             self._strategy.begin_step()
 
     def check_batch(self, batch: Any, ids: Sequence[Any]) -> None:
-        """Make sure that the ranks that split each layer have the same."""
-        if self._copies is not None:
-            self._copies.check_batch(batch, ids)
+        """Make sure that the ranks that share a batch have the same."""
+        if self._same_batch is not None:
+            self._same_batch(batch, ids)
 
     def gradient_sync(self, on: bool) -> AbstractContextManager[None]:
         """Goes around one forward and backward. The ranks exchange gradients only if it is `on`, or they must."""

@@ -28,8 +28,8 @@ class DataRanks:
 
     @classmethod
     def of(cls, cfg: Any) -> "DataRanks":
-        """Those of this process in a run of `cfg`. The ranks of `parallel.tensor` take the same share."""
-        return cls.current(MeshShape.of(cfg.parallel).tensor)
+        """Those of this process in a run of `cfg`. The ranks of `parallel.tensor` or `.context` share one."""
+        return cls.current(MeshShape.of(cfg.parallel).ranks_per_batch)
 
     @property
     def is_first_copy(self) -> bool:

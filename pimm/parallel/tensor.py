@@ -4,20 +4,18 @@ A plan maps patterns of module names to styles, which have transformers' names. 
 outputs and "rowwise" its inputs, so a pair of them needs one all-reduce (Megatron-LM, arXiv 1909.08053).
 """
 
-import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pimm.parallel.dtensors import first_difference, is_split_along, local
+from pimm.parallel.dtensors import is_split_along, local
 from pimm.parallel.placeholders import use_stand_ins
 from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError, suggest
-from pimm.utils.nested import map_leaves
 
 #: For a layer between a colwise and a rowwise one, such as a norm of each head: every rank sees a part of its input.
 SUMMED = "replicated_with_grad_allreduce"
@@ -121,29 +119,11 @@ def _sum_gradients(module: nn.Module, mesh: Any) -> None:
 
 
 class Copies:
-    """Keeps the ranks of `mesh` alike in all that is not split: their batches, and the other layers' gradients."""
+    """Keeps the gradients of the layers that are not split alike on the ranks of `mesh`."""
 
     def __init__(self, model: nn.Module, mesh: Any) -> None:
         self.model, self.mesh = model, mesh
         self._steps_to_check = _STEPS_CHECKED
-
-    def check_batch(self, batch: Any, ids: Sequence[Any]) -> None:
-        """The ids are always compared, since a read may fail on one rank alone. The tensors are, in the first steps."""
-        factor = 1 - self.mesh.size() if self.mesh.get_local_rank() == 0 else 1  # So that equal checksums cancel.
-        if comm.all_reduce(torch.tensor(factor * zlib.crc32(ascii(list(ids)).encode()))):
-            self._refuse("samples. If a read failed on one of them, resume")
-        if self._steps_to_check:
-            tensors: list[Tensor] = []
-            map_leaves(batch, lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) else None)
-            dense = (own.to_dense().clone(memory_format=torch.contiguous_format) for own in tensors)
-            if first_difference({f"#{number}": own for number, own in enumerate(dense)}, self.mesh):
-                self._refuse("batches")
-
-    def _refuse(self, what: str) -> None:
-        raise ConfigError(
-            f"parallel.tensor={self.mesh.size()}: the ranks that split each layer got different {what}. A stream or a "
-            "loader of your own must take its share by pimm.parallel.DataRanks.of(cfg), and not by the global rank."
-        )
 
     @torch.no_grad()
     def end_backward(self) -> None:

@@ -23,6 +23,14 @@ class SampleError(RuntimeError):
     """A sample failed to load."""
 
 
+class BadFileError(ValueError):
+    """A file that gives several samples cannot be read. It counts as one bad sample, however often it fails."""
+
+    def __init__(self, message: str, file: str = "") -> None:
+        super().__init__(message)
+        self.file = file
+
+
 class NonFiniteError(FloatingPointError):
     """A loss or a gradient is NaN or infinite."""
 

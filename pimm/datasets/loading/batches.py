@@ -29,6 +29,8 @@ class Step:
     samples: int = 0
     events: Sequence[Event] = ()
     figures: dict[str, Any] | None = None  # Logged with the step.
+    #: The factor on the gradient. It is below 1 for a bucket's short batch, so that every sample weighs the same.
+    weight: float = 1.0
 
 
 class Stream(Protocol):

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -12,11 +12,12 @@ import torch
 from pimm.datasets import tally
 from pimm.datasets.collate import Collate, build_collate
 from pimm.datasets.loading.batches import MicroBatch
+from pimm.datasets.loading.buckets import group_by_shape
 from pimm.datasets.loading.custom import count_samples
 from pimm.datasets.loading.samples import SampleLoader
 from pimm.datasets.loading.stream import SeededStream
 from pimm.datasets.loading.workers import Reader, Workers
-from pimm.datasets.protocol import has_state, is_stream
+from pimm.datasets.protocol import has_state, is_stream, shapes_of
 from pimm.parallel import DataRanks
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at, seed_host
 
@@ -58,8 +59,22 @@ class EvalLoader:
 
     def __len__(self) -> int:
         """The number of batches, the same on every rank."""
-        count = -(-self._size() // (self.batch_size * self.ranks.size))
-        return min(count, self.most_batches or count)
+        return len(self._shares())
+
+    def _shares(self) -> list[Sequence[int]]:
+        """The indices of each of this rank's batches. Samples of different shapes go into different batches."""
+        size = self._size()
+        shapes = shapes_of(self.dataset)
+        shares: list[Sequence[int]] = []
+        for first in range(0, size, self.batch_size * self.ranks.size):
+            starts = [first + rank * self.batch_size for rank in range(self.ranks.size)]
+            by_rank = [range(start, min(start + self.batch_size, size)) for start in starts]
+            if shapes is None:
+                shares.append(by_rank[self.ranks.rank])
+            else:
+                groups = [group_by_shape(indices, shapes).values() for indices in by_rank]
+                shares += [batches[self.ranks.rank] for batches in itertools.zip_longest(*groups, fillvalue=[])]
+        return shares[: self.most_batches]
 
     def batches(self) -> Iterator[MicroBatch]:
         """This rank's batches. A rank whose share has run out gets fillers, with `samples == 0`.
@@ -76,14 +91,12 @@ class EvalLoader:
             with _from_its_start(self.dataset) as stream:
                 yield from itertools.islice(self._stream_batches(stream), self.most_batches)
             return
-        size, stride = self._size(), self.batch_size * self.ranks.size
-        starts = range(self.ranks.rank * self.batch_size, len(self) * stride, stride)
-        shares = (range(start, min(start + self.batch_size, size)) for start in starts)
-        workers = Workers(min(self.num_workers, len(self)) if len(self) > 1 else 0)
+        shares = self._shares()
+        workers = Workers(min(self.num_workers, len(shares)) if len(shares) > 1 else 0)
         with closing(Reader.map(self._load, shares, workers)) as reader:
             yield from reader
 
-    def _load(self, share: range) -> MicroBatch:
+    def _load(self, share: Sequence[int]) -> MicroBatch:
         base, indices = derive_seed(self.seed, "evaluation"), share or range(1)
         with _full_precision():
             samples = SampleLoader(self.dataset).load(indices, base, indices)[1]

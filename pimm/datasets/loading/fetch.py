@@ -3,27 +3,22 @@
 A step is a pure function of its pass and its number, so a worker needs nothing but those two, and a resume is a seek.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from pimm.datasets import tally
 from pimm.datasets.loading.ahead import ReadAhead
 from pimm.datasets.loading.batches import MicroBatch, Step
+from pimm.datasets.loading.buckets import BucketOrder
 from pimm.datasets.loading.feed import Batching
 from pimm.datasets.loading.joining import join
-from pimm.datasets.loading.order import Order, ShuffledOrder
+from pimm.datasets.loading.order import Order, ShuffledOrder, split_evenly
 from pimm.datasets.loading.samples import SampleLoader
 from pimm.datasets.mix import is_mixed
+from pimm.datasets.protocol import shapes_of
 from pimm.utils.errors import ConfigError, SampleError
 from pimm.utils.seeding import derive_seed, seed_at, seed_host
-
-
-def split_evenly(size: int, parts: int, part: int, unit: int = 1) -> range:
-    """Share number `part` of range(size), cut into `parts` runs of whole units that differ by one unit at most."""
-    each, extra = divmod(-(-size // unit), parts)
-    start = part * each + min(part, extra)
-    return range(min(start * unit, size), min((start + each + (part < extra)) * unit, size))
 
 
 class StepFetcher:
@@ -45,9 +40,33 @@ class StepFetcher:
             self.order = ShuffledOrder(len(dataset), batching.seed)
         slots = len(self.order)
         self.steps_per_pass = -(-slots // self.size) if batching.packing else max(slots // self.size, 1)
+        self.buckets = self._bucket_order()
+        if self.buckets is not None:
+            self.steps_per_pass = self.buckets.steps_per_pass
         self._ahead = ReadAhead()
         self._pass_index = -1
         self._sample_base = self._collate_base = 0
+
+    def _bucket_order(self) -> BucketOrder | None:
+        """What takes the place of `order` where the samples have different shapes."""
+        if self.batching.packing is not None or (shapes := shapes_of(self.dataset)) is None:
+            return None
+        if type(self.order) is not ShuffledOrder:
+            raise ConfigError(
+                "data.train has buckets and also an order of its own, as a blend does. Remove one. To see a dataset "
+                "more often, name it several times in a ConcatDataset."
+            )
+        return BucketOrder(shapes, self.size, self.batching.seed)
+
+    def bucket_signature(self) -> dict[str, int]:
+        return {} if self.buckets is None else {"buckets": self.buckets.digest()}
+
+    def _slots(self, pass_index: int, number: int) -> Sequence[Any]:
+        """The slots of a step, over all ranks."""
+        if self.buckets is not None:
+            return self.buckets.indices(pass_index, number)
+        first = number * self.size
+        return self.order.slots(pass_index, first, min(first + self.size, len(self.order)))
 
     def use(self, dataset: Any) -> None:
         """Take the dataset as hooks have left it. Positions would lose their meaning if its length changed."""
@@ -59,6 +78,10 @@ class StepFetcher:
         if dataset is not self.dataset and self.batching.packing is None and hasattr(dataset, "make_order"):
             self.order = dataset.make_order(self.batching.seed)
         self.dataset = self.samples.dataset = dataset
+        if self.buckets is not None:
+            self.buckets = self._bucket_order()
+            if self.buckets is None or self.buckets.steps_per_pass != self.steps_per_pass:
+                raise ConfigError("The buckets of data.train have changed. They fix the schedule, so keep them.")
 
     def __call__(self, position: tuple[int, int]) -> Step:
         pass_index, number = position
@@ -69,7 +92,7 @@ class StepFetcher:
             batching.packing.begin_pass()
         self._ahead.advance(self.dataset, self._own_indices, number, self.steps_per_pass)
         first = number * self.size
-        slots: Sequence[Any] = self.order.slots(pass_index, first, min(first + self.size, len(self.order)))
+        slots = self._slots(pass_index, number)
         mixed = is_mixed(batching.mix_prob, batching.seed, pass_index, number)
         parts = batching.accumulation * batching.ranks.size
         micro_batches = []
@@ -78,13 +101,16 @@ class StepFetcher:
             if not share and not split_evenly(len(slots), parts, part - batching.ranks.rank, 1 + mixed):
                 break  # Empty on every rank.
             loaded = self._load(slots[share.start : share.stop], first + share.start, mixed)
-            micro_batches += loaded or [self._filler(pass_index, mixed)]
-        return Step(micro_batches, sum(map(len, slots)) if batching.packing else len(slots), tally.collect())
+            micro_batches += loaded or [self._filler(pass_index, number, mixed)]
+        step = Step(micro_batches, sum(map(len, slots)) if batching.packing else len(slots), tally.collect())
+        if self.buckets is not None:
+            step.weight = len(slots) / self.size
+        return step
 
     def _own_indices(self, number: int) -> list[int]:
         """The samples that this rank will load for a step of the current pass."""
-        first, ranks = number * self.size, self.batching.ranks
-        slots: Sequence[Any] = self.order.slots(self._pass_index, first, min(first + self.size, len(self.order)))
+        ranks = self.batching.ranks
+        slots = self._slots(self._pass_index, number)
         parts = self.batching.accumulation * ranks.size
         shares = (split_evenly(len(slots), parts, part) for part in range(ranks.rank, parts, ranks.size))
         own = [slots[place] for share in shares for place in share]
@@ -103,7 +129,8 @@ class StepFetcher:
         if self.batching.packing is None:
             # An order of the dataset's own may repeat an index within a pass, and each visit deserves its own seed.
             positions = slots if type(self.order) is ShuffledOrder else range(first, first + len(slots))
-            ids, samples = self.samples.load(slots, self._sample_base, positions) if slots else ([], [])
+            # A bad sample of a bucket is left out, since its replacement might have another shape.
+            ids, samples = self.samples.load(slots, self._sample_base, positions, replace=self.buckets is None)
         else:
             loaded = [self.samples.load(pack, self._sample_base, pack, replace=False) for pack in slots]
             admitted = [[pair for pair in zip(*pack, strict=True) if pair[1] is not None] for pack in loaded]
@@ -113,14 +140,23 @@ class StepFetcher:
         seed_host(seed_at(self._collate_base, first))
         return join(self.batching, ids, samples, mixed)
 
-    def _filler(self, pass_index: int, mixed: bool) -> MicroBatch:
+    def _filler(self, pass_index: int, number: int, mixed: bool) -> MicroBatch:
         """A batch that counts for nothing, so that a rank with an empty share still joins the collectives."""
-        counted, width = tally.collect(), min(self.batching.per_rank, 2)
-        for first in range(0, len(self.order), width):
-            slots = self.order.slots(pass_index, first, min(first + width, len(self.order)))
+        counted = tally.collect()
+        for first, slots in self._filler_candidates(pass_index, number):
             if batches := self._load(slots, first, mixed):
                 tally.collect()
                 for event in counted:
                     tally.count(*event)
                 return MicroBatch(batches[0].data, (), 0)
         raise SampleError("No sample of data.train could be loaded.")
+
+    def _filler_candidates(self, pass_index: int, number: int) -> Iterator[tuple[int, Sequence[Any]]]:
+        """Short runs of slots that can be joined, each with its position. Buckets begin with this step's."""
+        width = min(self.batching.per_rank, 2)
+        if self.buckets is None:
+            for first in range(0, len(self.order), width):
+                yield first, self.order.slots(pass_index, first, min(first + width, len(self.order)))
+        else:
+            for other in chain(range(number, self.steps_per_pass), range(number)):
+                yield other * self.size, self._slots(pass_index, other)[:width]

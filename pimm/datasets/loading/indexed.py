@@ -61,13 +61,15 @@ class TrainLoader(Feed):
         self.round_index += 1
 
     def signature(self) -> dict[str, Any]:
-        return {"dataset_length": self.fetcher.length, **self.batching.signature()}
+        return {"dataset_length": self.fetcher.length, **self.batching.signature(), **self.fetcher.bucket_signature()}
 
     def describe(self) -> str:
         fetcher = self.fetcher
         text = f"{fetcher.length} samples, {fetcher.steps_per_pass} steps a pass"
         if self.batching.packing:
             return f"{text} of {fetcher.size} packs"
+        if fetcher.buckets is not None:
+            return f"{text} of up to {fetcher.size} samples, each from one bucket"
         left_out = len(fetcher.order) - fetcher.steps_per_pass * fetcher.size
         text += f" of {min(fetcher.size, len(fetcher.order))} samples"
         return text + (f"; each pass leaves out {left_out}, which fill no whole step" if left_out > 0 else "")

@@ -62,6 +62,13 @@ def permute(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
+def split_evenly(size: int, parts: int, part: int, unit: int = 1) -> range:
+    """Share number `part` of range(size), cut into `parts` runs of whole units that differ by one unit at most."""
+    each, extra = divmod(-(-size // unit), parts)
+    start = part * each + min(part, extra)
+    return range(min(start * unit, size), min((start + each + (part < extra)) * unit, size))
+
+
 class ShuffledOrder:
     """Every index once a pass, in a new order each time."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pimm.datasets import tally
 from pimm.datasets.protocol import sample_name
-from pimm.utils.errors import ConfigError, SampleError, format_error, raise_storage_error
+from pimm.utils.errors import BadFileError, ConfigError, SampleError, format_error, raise_storage_error
 from pimm.utils.seeding import derive_seed, seed_at, seed_host
 
 BAD_SAMPLES = "bad_samples"
@@ -51,6 +51,7 @@ class SampleLoader:
 
     def _load(self, index: int, seed: int, replace: bool) -> tuple[int, Any] | None:
         tried = {index}
+        failed: set[str] = set()
         while True:
             _loading[:] = self.dataset, index
             seed_host(seed)
@@ -58,8 +59,10 @@ class SampleLoader:
                 sample = self.dataset[index]
                 return index, sample if self.admit is None else self.admit(index, sample)
             except Exception as error:
-                has_spare = len(tried) <= self.max_bad_samples and len(tried) < len(self.dataset)
-                report_bad_sample(sample_name(self.dataset, index), error, has_spare)
+                name = f"file {error.file}" if isinstance(error, BadFileError) else sample_name(self.dataset, index)
+                failed.add(name)
+                has_spare = len(failed) <= self.max_bad_samples and len(tried) < len(self.dataset)
+                report_bad_sample(name, error, has_spare)
             if not replace:
                 return None
             while index in tried:
