@@ -279,7 +279,7 @@ class Trainer(TrainerBase):
         loaded = self.step_data.micro_batches
         pairs = zip(self.comm_info.batches(), loaded, strict=False)  # A hook may have dropped some.
         batches = [MicroBatch(data, own.ids, own.samples) for data, own in pairs]
-        self.step_result = self.stepper(batches, self._after_backward)
+        self.step_result = self.stepper(batches, self._after_backward, self.step_data.weight, self.step_data.id_rank)
         if self.step_result.is_skipped:
             self.log({SKIPPED_TAG: self.stepper.skipped})
 

@@ -31,6 +31,8 @@ class Step:
     figures: dict[str, Any] | None = None  # Logged with the step.
     #: The factor on the gradient. It is below 1 for a bucket's short batch, so that every sample weighs the same.
     weight: float = 1.0
+    #: The data rank, where each rank numbers its samples by itself. It keeps the samples' seeds apart.
+    id_rank: int = 0
 
 
 class Stream(Protocol):

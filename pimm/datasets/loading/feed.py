@@ -151,7 +151,7 @@ class IteratorFeed(Feed):
         if self.batching.ranks.size == 1:
             return step
         samples, ended = self.batching.ranks.sum(torch.tensor([step.samples if step else 0, step is None])).tolist()
-        return None if step is None or ended else replace(step, samples=samples)
+        return None if step is None or ended else replace(step, samples=samples, id_rank=self.batching.ranks.rank)
 
     def begin_round(self, round_index: int) -> None:
         """Called after the hooks of `before_epoch`."""

@@ -19,6 +19,7 @@ from pimm.engines.step import out_of_memory
 from pimm.parallel import Parallel
 from pimm.utils.events import is_scalar
 from pimm.utils.nested import map_leaves
+from pimm.utils.sample_seeds import running_samples
 from pimm.utils.seeding import derive_seed, seed_all, seed_at
 
 
@@ -84,12 +85,15 @@ class Accumulator:
         self.reference: float | None = None
         self._running = 0
 
-    def __call__(self, batches: Sequence[MicroBatch], step: int, scaler: Any, sync_free: bool) -> Totals:
+    def __call__(
+        self, batches: Sequence[MicroBatch], step: int, scaler: Any, sync_free: bool, id_rank: int = 0
+    ) -> Totals:
         """`step` counts those before this one. With `sync_free`, nothing is read from the device."""
         try:
             if len(batches) == 1 and not self.parallel.is_distributed:
-                return self._whole(batches[0], scaler, sync_free)
-            totals = self._in_parts(batches, step, scaler, sync_free)
+                with running_samples(self.seed, step, batches[0].ids, id_rank):
+                    return self._whole(batches[0], scaler, sync_free)
+            totals = self._in_parts(batches, step, scaler, sync_free, id_rank)
         except RuntimeError as error:
             if out_of_memory.is_out_of_memory(error):
                 raise out_of_memory.explained(self.parallel.cfg, step + 1, batches, batches[self._running]) from error
@@ -138,7 +142,7 @@ class Accumulator:
         loss = _times(outputs["loss"] if sync_free else outputs["loss"].item(), weight)
         return Totals(outputs, [outputs], loss, count, weight)
 
-    def _in_parts(self, batches: Sequence[MicroBatch], step: int, scaler: Any, sync_free: bool) -> Totals:
+    def _in_parts(self, batches: Sequence[MicroBatch], step: int, scaler: Any, sync_free: bool, id_rank: int) -> Totals:
         scalars, counts, exchange = [], [], None
         first: dict[str, Any] = {}
         signalled: Any = 0
@@ -148,7 +152,7 @@ class Accumulator:
             if index:
                 seed_all(seed_at(derive_seed(self.seed, "model", self.ranks.rank, index), step))
             self.parallel.check_batch(batch.data, batch.ids)
-            with self.parallel.gradient_sync(is_last):
+            with self.parallel.gradient_sync(is_last), running_samples(self.seed, step, batch.ids, id_rank):
                 outputs, count = self._forward(batch, sync_free)
                 loss = outputs["loss"]
                 counts.append(count)

@@ -50,7 +50,13 @@ class Stepper:
         self._buffers = BufferBackup(parallel.module)
         self._is_warm = False
 
-    def __call__(self, batches: Sequence[MicroBatch], after_backward: Callable[[dict[str, Any]], None]) -> StepResult:
+    def __call__(
+        self,
+        batches: Sequence[MicroBatch],
+        after_backward: Callable[[dict[str, Any]], None],
+        weight: float = 1.0,
+        id_rank: int = 0,
+    ) -> StepResult:
         """`after_backward` gets the model's outputs, once the gradient is whole and unscaled."""
         optimizer, scaler = self.optimization.optimizer, self.optimization.scaler
         # The first update is always read: a blocked one would leave a fused optimizer's new state uninitialised.
@@ -60,7 +66,9 @@ class Stepper:
             if self.parallel.is_sharded:  # DDP does this itself.
                 self.parallel.broadcast_buffers()
             self._buffers.save()
-        totals = self.accumulate(batches, self.state.global_step, scaler, sync_free)
+        totals = self.accumulate(batches, self.state.global_step, scaler, sync_free, id_rank)
+        if weight != 1:
+            totals.correction = totals.correction * weight
         if scaler is not None:
             scaler.unscale_(optimizer)
             if self.parallel.data.copies > 1:  # torch tells only the ranks on the first gradient's mesh.
