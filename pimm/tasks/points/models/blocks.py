@@ -29,7 +29,8 @@ class PDNorm(nn.Module):
 
     def forward(self, features: Tensor, level: Level) -> Tensor:
         condition = level.point.condition
-        condition = condition if isinstance(condition, str) else condition[0]
+        if not isinstance(condition, str):
+            condition = condition[0]
         if condition not in self.conditions:
             raise ValueError(f"The batch's condition {condition!r} is not among pdnorm_conditions={self.conditions}.")
         features = self.norm[self.conditions.index(condition)](features)
@@ -46,8 +47,10 @@ class Layers(nn.Sequential):
         for layer in self:
             if isinstance(layer, SubmanifoldConv3d):
                 features = layer(features, level.neighbours(layer.kernel_size))
+            elif isinstance(layer, PDNorm):
+                features = layer(features, level)
             else:
-                features = layer(features, level) if isinstance(layer, PDNorm) else layer(features)
+                features = layer(features)
         return features
 
 
@@ -100,8 +103,12 @@ class PatchAttention(nn.Module):
 
     def __init__(self, channels: int, num_heads: int, patch_size: int, index: int, settings: BlockSettings) -> None:
         super().__init__()
-        self.num_heads, self.patch_size, self.index = num_heads, patch_size, index
-        self.scale, self.attn_drop, self.upcast = settings.qk_scale or None, settings.attn_drop, settings.upcast
+        self.num_heads = num_heads
+        self.patch_size = patch_size
+        self.index = index
+        self.scale = settings.qk_scale or None
+        self.attn_drop = settings.attn_drop
+        self.upcast = settings.upcast
         self.qkv = nn.Linear(channels, 3 * channels, bias=settings.qkv_bias)
         self.proj = nn.Linear(channels, channels)
         self.proj_drop = nn.Dropout(settings.proj_drop)
@@ -131,8 +138,11 @@ class Block(nn.Module):
         self, channels: int, num_heads: int, patch_size: int, index: int, drop_path: float, settings: BlockSettings
     ) -> None:
         super().__init__()
-        self.drop_path, self.pre_norm = drop_path, settings.pre_norm
-        make_norm, gain, hidden = settings.make_norm, settings.layer_scale, int(channels * settings.mlp_ratio)
+        self.drop_path = drop_path
+        self.pre_norm = settings.pre_norm
+        make_norm = settings.make_norm
+        gain = settings.layer_scale
+        hidden = int(channels * settings.mlp_ratio)
         self.cpe = Layers(SubmanifoldConv3d(channels, channels, 3), nn.Linear(channels, channels), make_norm(channels))
         self.norm1 = Layers(make_norm(channels))
         self.ls1 = nn.Identity() if gain is None else nn.Sequential(LayerScale(channels, gain))
@@ -162,4 +172,5 @@ class Block(nn.Module):
         if not (self.training and self.drop_path):
             return features + branch
         kept = branch.new_empty(len(branch), 1).bernoulli_(1 - self.drop_path)
-        return torch.addcmul(features, branch, kept, value=1 / (1 - self.drop_path))
+        with torch.autocast(features.device.type, enabled=False):  # It would first copy both to float32.
+            return torch.addcmul(features, branch, kept, value=1 / (1 - self.drop_path))

@@ -1,16 +1,31 @@
-"""The geometry of a batch at one resolution, worked out once and shared by all the blocks that run there."""
+"""The geometry of a batch at one resolution, worked out once and shared by all the blocks that run there.
+
+The host needs to know each level's sizes. `measure` reads them for all levels in one transfer, and nothing after that
+waits for the device.
+"""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pimm.tasks.points.models.curves import encode
-from pimm.tasks.points.models.point import Point, group_reduce, offset2bincount
-from pimm.tasks.points.models.sparse_conv import Tap, neighbour_map
+from pimm.tasks.points.models.curves import encode_all
+from pimm.tasks.points.models.point import Point, group_reduce
+from pimm.tasks.points.models.sparse_conv import Neighbours, find_neighbours, voxel_keys
 
 MAX_DEPTH = 16
+
+
+class Shape(NamedTuple):
+    """What the host knows of a level, cloud by cloud."""
+
+    sizes: list[int]
+    #: The curves run through a cube with a side of 2**depth.
+    depths: list[int]
+    #: Whether some voxel holds several points.
+    has_shared_voxels: bool = False
 
 
 class Patches(NamedTuple):
@@ -18,77 +33,142 @@ class Patches(NamedTuple):
 
     #: (patches, width): the points of each patch.
     points: Tensor
-    #: (N,): where each point's own result lies among the flattened patches.
+    #: (N,): where each point's result lies among the flattened patches.
     slots: Tensor
     #: (patches, 1, 1, width): False where a cloud is too small to fill its patch. None if none is.
     mask: Tensor | None
 
 
-class Level:
-    """`point`'s voxels, to be walked along the curves in `orders`.
+def measure(point: Point, strides: Sequence[int], along_curves: bool) -> list[Shape]:
+    """The shape of the input, and of the level after each stride.
 
-    Each cloud has the curve depth and the patch size that it would have alone. `depths` overrides the former.
+    Pooling `along_curves` drops digits of the places, and leaves a cloud that has too few as it is.
+    """
+    voxels = point.voxels().long()
+    batch = point.batch.long()
+    clouds = len(point.offset)
+    if clouds.bit_length() + 3 * MAX_DEPTH > 63:
+        raise ValueError(f"The batch has {clouds:,} clouds, and may have {2 ** (63 - 3 * MAX_DEPTH) - 1:,}.")
+    reach = group_reduce(torch.stack([voxels.amax(1), -voxels.amin(1)], 1), batch, clouds, "amax")
+    largest = reach[:, 0]
+
+    divisors = [torch.ones_like(largest)]  # By level and cloud: the side of its voxels, in the input's.
+    cube = 2 ** torch.frexp((largest + 1).float()).exponent.long()
+    for stride in strides:
+        pooled = divisors[-1] * stride
+        divisors.append(torch.where(pooled <= cube, pooled, divisors[-1]) if along_curves else pooled)
+    divisor = torch.stack(divisors)
+    cells = voxels // divisor[:, batch, None]
+    keys = voxel_keys(cells, batch, 2**MAX_DEPTH).sort().values
+    is_new = keys.diff(prepend=keys[:, :1] - 1) != 0
+    occupied = torch.zeros_like(divisor).index_add_(1, batch, is_new.long())
+
+    table = torch.cat([reach.T, point.offset[None], divisor, occupied]).tolist()
+    _check_extent(max(table[0]), max(table[1]), clouds)
+    return _shapes(table[0], table[2], table[3 : 3 + len(divisors)], table[3 + len(divisors) :], along_curves)
+
+
+def _check_extent(largest: int, below_zero: int, clouds: int) -> None:
+    if below_zero > 0:
+        raise ValueError(f"grid_coord holds {-below_zero}, and must count from 0, as GridSample's does.")
+    depth = (largest + 1).bit_length()
+    if depth > MAX_DEPTH or 3 * (depth + 1) + clouds.bit_length() > 63:
+        raise ValueError(
+            f"The batch has {clouds} clouds of up to {largest + 1:,} voxels across, and a cloud may "
+            f"span {2**MAX_DEPTH - 1:,}. Raise grid_size, or cut the clouds into tiles."
+        )
+
+
+def _shapes(
+    largest: list[int], offset: list[int], divisors: list[list[int]], occupied: list[list[int]], along_curves: bool
+) -> list[Shape]:
+    shapes = []
+    for level_divisors, sizes in zip(divisors, occupied, strict=True):
+        pairs = list(zip(largest, level_divisors, strict=True))
+        if along_curves:
+            depths = [(value + 1).bit_length() - (divisor.bit_length() - 1) for value, divisor in pairs]
+        else:
+            depths = [(value // divisor + 1).bit_length() for value, divisor in pairs]
+        shapes.append(Shape(sizes, depths))
+    input_sizes = [end - start for start, end in zip([0, *offset], offset, strict=False)]
+    return [Shape(input_sizes, shapes[0].depths, input_sizes != shapes[0].sizes), *shapes[1:]]
+
+
+class Level:
+    """`point`'s voxels, to be walked along the curves in `orders`. `shapes` are its own and the coarser levels'.
+
+    Each cloud has the curve depth and the patch size that it would have alone.
     """
 
-    def __init__(self, point: Point, orders: Sequence[str], depths: Sequence[int] | None = None) -> None:
+    def __init__(self, point: Point, orders: Sequence[str], shapes: Sequence[Shape]) -> None:
         self.point = point
         self.orders = orders
-        self.voxels, self.batch = point.voxels().long(), point.batch.long()
-        self._sizes = offset2bincount(point.offset).long()
-        reach = group_reduce(
-            torch.stack([self.voxels.amax(1), -self.voxels.amin(1)], 1), self.batch, len(self._sizes), "amax"
-        )
-        self.sizes, largest, below_zero = torch.cat([self._sizes[None], reach.T]).tolist()
-        self.depths = [(value + 1).bit_length() for value in largest] if depths is None else depths
-        self.depth = max(self.depths)
-        if max(below_zero) > 0:
-            raise ValueError(f"grid_coord holds {-max(below_zero)}, and must count from 0, as GridSample's does.")
-        if self.depth > MAX_DEPTH or 3 * (self.depth + 1) + len(self.sizes).bit_length() > 63:
-            raise ValueError(
-                f"The batch has {len(self.sizes)} clouds of up to {max(largest) + 1:,} voxels across, and a cloud may "
-                f"span {2**MAX_DEPTH - 1:,}. Raise grid_size, or cut the clouds into tiles."
-            )
-        self._codes: dict[str, Tensor] = {}
-        self._neighbours: dict[int, list[Tap]] = {}
+        self.shape, *self.coarser_shapes = shapes
+        self.voxels = point.voxels().long()
+        self.batch = point.batch.long()
+        self.depth = max(self.shape.depths)
+        self._curves = sorted(set(orders))
+        self._neighbours: dict[int, Neighbours] = {}
+        self._layouts: dict[int, Patches] = {}
         self._patches: dict[tuple[str, int], Patches] = {}
+
+    def upload(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values).to(self.batch.device, non_blocking=True)
 
     def per_point(self, values: Sequence[int]) -> Tensor:
         """One value per cloud as one per point."""
-        return torch.tensor(values).to(self.batch.device, non_blocking=True)[self.batch]
+        return self.upload(values)[self.batch]
 
-    def codes(self, curve: str) -> Tensor:
-        """Each point's place on the curve through its own cloud."""
-        if curve not in self._codes:
-            self._codes[curve] = encode(self.voxels, curve, self.depth, self.per_point(self.depths))
-        return self._codes[curve]
+    @cached_property
+    def _keys(self) -> Tensor:
+        places = encode_all(self.voxels, self._curves, self.depth, self.per_point(self.shape.depths))
+        return places.add_(self.batch, alpha=1 << 3 * self.depth)
 
-    def neighbours(self, kernel_size: int) -> list[Tap]:
+    def keys(self, curve: str) -> Tensor:
+        """Each point's cloud and, in the last 3 * `depth` bits, its place on the curve through that cloud."""
+        return self._keys[self._curves.index(curve)]
+
+    def neighbours(self, kernel_size: int) -> Neighbours:
         if kernel_size not in self._neighbours:
-            self._neighbours[kernel_size] = neighbour_map(self.voxels, self.batch, 2**self.depth, kernel_size)
+            self._neighbours[kernel_size] = find_neighbours(
+                self.voxels, self.batch, 2**self.depth, kernel_size, self.shape.has_shared_voxels
+            )
         return self._neighbours[kernel_size]
 
     def patches(self, block_index: int, patch_size: int) -> Patches:
         """The patches for a stage's block of this number. Blocks take the curves in turn."""
-        key = self.orders[block_index % len(self.orders)], patch_size
-        if key not in self._patches:
-            self._patches[key] = self._cut(*key)
-        return self._patches[key]
+        curve = self.orders[block_index % len(self.orders)]
+        if patch_size not in self._layouts:
+            self._layouts[patch_size] = self._lay_out(patch_size)
+        if (curve, patch_size) not in self._patches:
+            ranks, slots, mask = self._layouts[patch_size]
+            order = self.keys(curve).argsort(stable=True)
+            self._patches[curve, patch_size] = Patches(
+                order.take(ranks), torch.empty_like(order).scatter_(0, order, slots), mask
+            )
+        return self._patches[curve, patch_size]
 
-    def _cut(self, curve: str, patch_size: int) -> Patches:
-        """A cloud's last patch is moved back until it is full. The points that it borrows keep their earlier patch."""
-        width, sizes, device = min(patch_size, max(self.sizes)), self._sizes, self.batch.device
-        order = (self.batch << 3 * self.depth | self.codes(curve)).argsort(stable=True)
-        counts = (sizes + width - 1) // width
-        first_point, first_patch = sizes.cumsum(0) - sizes, counts.cumsum(0) - counts
-        total = sum(-(-size // width) for size in self.sizes)
-        cloud = torch.repeat_interleave(counts, output_size=total)
-        number, size = torch.arange(total, device=device) - first_patch[cloud], sizes[cloud]
-        start = torch.minimum(number * width, size - width).clamp(min=0)
-        places = start[:, None] + torch.arange(width, device=device)  # (patches, width), from the cloud's start
-        mask = (places < size[:, None])[:, None, None] if min(self.sizes) < width else None
-        points = order[first_point[cloud, None] + torch.minimum(places, size[:, None] - 1)]
+    def _lay_out(self, patch_size: int) -> Patches:
+        """The patches of points that are sorted along a curve.
 
-        place = torch.arange(len(order), device=device) - first_point[self.batch]
-        patch = first_patch[self.batch] + place // width
-        slots = torch.empty_like(order).scatter_(0, order, patch * width + place - start[patch])
-        return Patches(points, slots, mask)
+        A cloud's last patch is moved back until it is full. The points that it borrows keep their earlier patch.
+        """
+        sizes = self.shape.sizes
+        width = min(patch_size, max(sizes))
+        patches = []  # For each: its first point, its cloud's last point, and how many points it borrows.
+        first = 0
+        for size in sizes:
+            for start in range(0, size, width):
+                moved = max(min(start, size - width), 0)
+                patches.append((first + moved, first + size - 1, start - moved))
+            first += size
+        starts, lasts, borrowed = self.upload(patches)[:, :, None].unbind(1)
+
+        columns = torch.arange(width, device=starts.device)
+        ranks = starts + columns
+        is_filled = ranks <= lasts
+        # Counted along the patches, the points that are neither borrowed nor padding are all points in their order.
+        counted = (is_filled & (columns >= borrowed)).flatten().cumsum(0)
+        slots = torch.searchsorted(counted, torch.arange(1, first + 1, device=starts.device))
+        mask = is_filled[:, None, None] if min(sizes) < width else None
+        return Patches(torch.minimum(ranks, lasts), slots, mask)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from pimm.models.builder import MODELS
 from pimm.tasks.points.models.blocks import Block, BlockSettings, Layers, MakeNorm, PDNorm
 from pimm.tasks.points.models.curves import CURVES
-from pimm.tasks.points.models.level import Level
+from pimm.tasks.points.models.level import Level, measure
 from pimm.tasks.points.models.point import Point, PointModule, shuffled
 from pimm.tasks.points.models.sparse_conv import SubmanifoldConv3d
 from pimm.tasks.points.models.stages import DecoderStage, EncoderStage, GridPooling, SerializedPooling, Unpooling
@@ -43,8 +43,12 @@ class _Sizes(NamedTuple):
         """The rate of drop path rises evenly from the finest stage to the coarsest."""
         first = sum(self.depths[:stage])
         rates = [drop_path * (first + index) / max(sum(self.depths) - 1, 1) for index in range(self.depths[stage])]
-        sizes = self.channels[stage], self.num_head[stage], self.patch_size[stage]
-        return [Block(*sizes, index, rate, settings) for index, rate in enumerate(rates[::-1] if falling else rates)]
+        if falling:
+            rates.reverse()
+        return [
+            Block(self.channels[stage], self.num_head[stage], self.patch_size[stage], index, rate, settings)
+            for index, rate in enumerate(rates)
+        ]
 
 
 class Embedding(nn.Module):
@@ -74,10 +78,13 @@ class _PointTransformer(PointModule):
 
     embedding: Embedding
     traceable = False
+    pools_along_curves = False
 
     def __init__(self, in_channels: int, order: str | Sequence[str], shuffle_orders: bool, drop_path: float) -> None:
         super().__init__()
-        self.in_channels, self.shuffle_orders, self.drop_path = in_channels, shuffle_orders, drop_path
+        self.in_channels = in_channels
+        self.shuffle_orders = shuffle_orders
+        self.drop_path = drop_path
         self.order = [order] if isinstance(order, str) else list(order)
         if not self.order or not set(self.order) <= set(CURVES):
             raise ConfigError(f"order={order!r} must name one or more of {', '.join(CURVES)}.")
@@ -90,9 +97,13 @@ class _PointTransformer(PointModule):
         if any(not isinstance(step, int) or step < 1 for step in stride):
             raise ConfigError(f"stride={stride} must be whole numbers above 0.")
         sizes.check("enc", len(stride) + 1)
-        self.enc, self.dec = nn.ModuleDict(), nn.ModuleDict()
+        self.stride = list(stride)
+        self.enc = nn.ModuleDict()
+        self.dec = nn.ModuleDict()
         for stage in range(len(stride) + 1):
-            down = pooling(*sizes.channels[stage - 1 : stage + 1], stride[stage - 1]) if stage else None
+            down = None
+            if stage > 0:
+                down = pooling(sizes.channels[stage - 1], sizes.channels[stage], stride[stage - 1])
             self.enc[f"enc{stage}"] = EncoderStage(down, sizes.blocks(stage, self.drop_path, settings))
 
     def _add_decoder(
@@ -109,14 +120,17 @@ class _PointTransformer(PointModule):
         point = Point(batch)
         if point.feat.shape[1] != self.in_channels:
             raise ConfigError(f"in_channels={self.in_channels}, but Collect's feat_keys give {point.feat.shape[1]}.")
-        level = Level(point, shuffled(self.order) if self.training and self.shuffle_orders else self.order)
-        features, levels = self.embedding(point.feat, level), []
+        orders = shuffled(self.order) if self.training and self.shuffle_orders else self.order
+        level = Level(point, orders, measure(point, self.stride, self.pools_along_curves))
+        features = self.embedding(point.feat, level)
+        levels = []
         for stage in self.enc.values():
             features, level = stage(features, level)
             level.point.feat = features
             levels.append(level)
         for stage in self.dec.values():
-            coarse, level = levels.pop(), levels[-1]
+            coarse = levels.pop()
+            level = levels[-1]
             level.point.feat = stage(coarse.point.feat, coarse, level.point.feat, level)
             del coarse.point["pooling_parent"]
             if self.traceable:
@@ -128,8 +142,19 @@ class _PointTransformer(PointModule):
 class PointTransformerV3(_PointTransformer):
     """The original: a sparse convolution as its stem, batch norm between stages, and pooling along the curves.
 
-    `cls_mode` is the older name of `enc_mode`.
+    Its batch norm makes training depend on how a batch is split. It takes the arguments of `PT-v3m2` up to
+    `upcast_softmax`, with `stride` in powers of two, and these:
+
+    Args:
+        enc_mode: Leaves out the decoder. `cls_mode` is its older name.
+        pdnorm_bn: One batch norm for each of `pdnorm_conditions`, chosen by the batch's `condition`.
+        pdnorm_ln: The same for the layer norms.
+        pdnorm_decouple: Must be True.
+        pdnorm_adaptive: The batch's `context` also shifts and scales those norms' results.
+        pdnorm_affine: Whether those norms have a gain and a bias.
     """
+
+    pools_along_curves = True
 
     def __init__(
         self,
@@ -173,8 +198,10 @@ class PointTransformerV3(_PointTransformer):
         batch_norm: MakeNorm = partial(nn.BatchNorm1d, eps=1e-3, momentum=0.01, affine=pdnorm_affine or not pdnorm_bn)
         layer_norm: MakeNorm = partial(nn.LayerNorm, elementwise_affine=pdnorm_affine or not pdnorm_ln)
         per_condition = partial(PDNorm, conditions=pdnorm_conditions, adaptive=pdnorm_adaptive)
-        batch_norm = partial(per_condition, make_norm=batch_norm) if pdnorm_bn else batch_norm
-        layer_norm = partial(per_condition, make_norm=layer_norm) if pdnorm_ln else layer_norm
+        if pdnorm_bn:
+            batch_norm = partial(per_condition, make_norm=batch_norm)
+        if pdnorm_ln:
+            layer_norm = partial(per_condition, make_norm=layer_norm)
         upcast = upcast_attention or upcast_softmax
         settings = BlockSettings(
             layer_norm, mlp_ratio, qkv_bias, qk_scale, attn_drop, proj_drop, pre_norm, enable_rpe, upcast
@@ -191,7 +218,27 @@ class PointTransformerV3(_PointTransformer):
 
 @MODELS.register_module("PT-v3m2")
 class PointTransformerV3m2(_PointTransformer):
-    """Sonata's backbone (arXiv 2503.16429): a linear stem, layer norm throughout, and pooling on the grid."""
+    """Sonata's backbone (arXiv 2503.16429): a linear stem, layer norm throughout, and pooling on the grid.
+
+    The batch needs `feat`, `offset` and `grid_coord`, or `coord` and `grid_size` in place of the last.
+
+    Args:
+        in_channels: The width of `feat`.
+        order: The curves that the blocks take in turn: "z", "z-trans", "hilbert" and "hilbert-trans".
+        stride: How much coarser each stage is than the one before.
+        enc_depths: The blocks in each stage of the encoder, the finest first. `enc_channels`, `enc_num_head` and
+            `enc_patch_size` give their width, heads and points that attend to each other, and `dec_*` the decoder's.
+        drop_path: The chance that a point skips a branch of the deepest block. It is 0 for the first.
+        layer_scale: The initial value of a learnt gain on each branch, or None for no gains.
+        shuffle_orders: Training shuffles the curves at the input. It always does after pooling.
+        enable_rpe: Adds a learnt bias for relative position to the attention.
+        enable_flash: Has no effect. torch picks the attention kernel, and `enable_amp` its precision.
+        upcast_attention: Runs attention in float32, as does `upcast_softmax`.
+        traceable: Each level of the decoder links to the coarser one, as `unpooling_parent`.
+        mask_token: A learnt vector replaces the points that the batch's `mask` marks.
+        enc_mode: Leaves out the decoder. `DefaultSegmentorV2` then joins all levels, for `sum(enc_channels)` channels.
+        freeze_encoder: Trains the decoder alone.
+    """
 
     def __init__(
         self,
@@ -226,7 +273,8 @@ class PointTransformerV3m2(_PointTransformer):
     ) -> None:
         super().__init__(in_channels, order, shuffle_orders, drop_path)
         self.traceable = traceable
-        norm, upcast = nn.LayerNorm, upcast_attention or upcast_softmax
+        norm = nn.LayerNorm
+        upcast = upcast_attention or upcast_softmax
         settings = BlockSettings(
             norm, mlp_ratio, qkv_bias, qk_scale, attn_drop, proj_drop, pre_norm, enable_rpe, upcast, layer_scale
         )
@@ -243,6 +291,9 @@ class PointTransformerV3m2(_PointTransformer):
                 nn.init.normal_(module.weight, std=0.02)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
+        # With no bias at all, a cloud whose features are 0 meets every layer norm with zero variance, and its gradient
+        # overflows.
+        nn.init.normal_(linear.bias, std=0.02)
         if freeze_encoder:
             self.embedding.requires_grad_(False)
             self.enc.requires_grad_(False)

@@ -1,14 +1,22 @@
 """Submanifold sparse convolution (arXiv 1706.01307) in plain PyTorch.
 
-A neighbour map lists, for each tap of the kernel, the pairs of points that it joins. Only those pairs are multiplied,
-and the backward pass gathers their features again instead of storing them.
+Two kernels sit behind `convolve`. On the CPU, where arithmetic is what costs, each tap of the kernel multiplies only
+the pairs of points that it joins. On a device, where launches cost, all taps are one gather and one matrix product.
+Neither stores gathered features for the backward pass.
 """
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+#: A gather makes at most this many numbers at a time.
+_GATHERED_NUMBERS = 2**27
 
 
 class Tap(NamedTuple):
@@ -19,72 +27,185 @@ class Tap(NamedTuple):
     targets: Tensor
 
 
-def voxel_keys(voxels: Tensor, batch: Tensor, extent: int) -> Tensor:
-    """One integer per point that ascends with (cloud, x, y, z), for coordinates below `extent`."""
-    x, y, z = voxels.unbind(1)
-    return ((batch * extent + x) * extent + y) * extent + z
+@dataclass
+class Neighbours:
+    """Which point each point reads through each tap of a kernel.
 
-
-def neighbour_map(voxels: Tensor, batch: Tensor, extent: int, kernel_size: int) -> list[Tap]:
-    """The taps that join any pair, but for the centre, at which each point reads itself.
-
-    Of several points in one voxel, as `mix_prob` makes them, the neighbouring voxels read the first.
+    At the centre a point reads itself. Of several points in one voxel, the neighbouring voxels read the first.
     """
-    radius, size = kernel_size // 2, len(voxels)
+
+    #: (taps, N), with N where the voxel is empty.
+    table: Tensor
+    #: (N,): the first point in each point's voxel. None if each voxel holds one point.
+    firsts: Tensor | None
+
+    @cached_property
+    def taps(self) -> list[Tap]:
+        """The taps that join any pair, but for the centre."""
+        taps = []
+        for number, sources in enumerate(self.table):
+            (targets,) = (sources < len(sources)).nonzero(as_tuple=True)
+            if len(targets) and number != len(self.table) // 2:
+                taps.append(Tap(number, sources.index_select(0, targets), targets))
+        return taps
+
+    @cached_property
+    def by_point(self) -> Tensor:
+        """(N, taps)"""
+        return self.table.T.contiguous()
+
+    @cached_property
+    def readers(self) -> Tensor:
+        """(N, taps): who reads each point through each tap, which is its neighbour on the opposite side.
+
+        With shared voxels that is a whole voxel. Entry N + 1 + i then stands for all points whose first is i.
+        """
+        opposite = self.by_point.flip(1)
+        if self.firsts is None:
+            return opposite
+        size = len(opposite)
+        points = torch.arange(size, device=opposite.device)
+        is_read = (self.firsts == points)[:, None] & (opposite < size)
+        readers = torch.where(is_read, opposite + (size + 1), size)
+        readers[:, opposite.shape[1] // 2] = points
+        return readers
+
+
+def voxel_keys(voxels: Tensor, batch: Tensor, extent: int) -> Tensor:
+    """One integer per point that ascends with (cloud, x, y, z), for coordinates (..., N, 3) below `extent`."""
+    x, y, z = voxels.unbind(-1)
+    return z.add(y, alpha=extent).add_(x, alpha=extent**2).add_(batch, alpha=extent**3)
+
+
+def find_neighbours(
+    voxels: Tensor, batch: Tensor, extent: int, kernel_size: int, has_shared_voxels: bool = True
+) -> Neighbours:
+    """For int64 `voxels` (N, 3) below `extent`, each in the cloud `batch` (N,)."""
+    size = len(voxels)
+    radius = kernel_size // 2
     extent += radius  # An empty margin, so that a step off one row meets nothing in the next.
     keys, order = voxel_keys(voxels, batch, extent).sort(stable=True)
-    next_voxel = torch.searchsorted(keys, keys, right=True, out_int32=True)
-    ended_keys = torch.cat([keys, keys.new_full((1,), torch.iinfo(torch.int64).max)])
-    next_voxel = torch.cat([next_voxel, next_voxel.new_full((1,), size)])
-    steps = torch.arange(-radius, radius + 1, device=keys.device)
+    # One more entry, which no search finds, lets a place run off the end.
+    ended_keys = F.pad(keys, (0, 1), value=-(2**62))
+    ended_order = F.pad(order, (0, 1), value=size)
+    if has_shared_voxels:
+        following = F.pad(torch.searchsorted(keys, keys, right=True), (0, 1), value=size)
+
     # One search finds the foot of each column of the kernel. The column's voxels follow it in the sorted keys.
+    steps = torch.arange(-radius, radius + 1, device=keys.device)
     wanted = keys + ((steps[:, None] * extent + steps) * extent - radius).reshape(-1, 1)  # (columns, N)
-    place = torch.searchsorted(keys, wanted, out_int32=True)
-    table = place.new_empty(kernel_size**2, kernel_size, size)
-    for height in range(kernel_size):
-        is_found = _take(ended_keys, place) == wanted + height
-        table[:, height] = torch.where(is_found, place, -1)
-        place = torch.where(is_found, _take(next_voxel, place), place)
-    table = table.view(kernel_size**3, size)
-    table[kernel_size**3 // 2] = -1
-    numbers, targets = (table >= 0).nonzero(as_tuple=True)
-    counts = torch.searchsorted(numbers.contiguous(), torch.arange(len(table) + 1, device=keys.device)).diff().tolist()
-    pairs = zip(_take(order, table[numbers, targets]).split(counts), _take(order, targets).split(counts), strict=True)
-    return [Tap(number, *pair) for number, pair in enumerate(pairs) if counts[number]]
+    place = torch.searchsorted(keys, wanted)
+    layers = []
+    for _ in range(kernel_size):
+        is_found = _take(ended_keys, place) == wanted
+        layers.append(_take(ended_order, place).masked_fill_(~is_found, size))
+        place = torch.where(is_found, _take(following, place), place) if has_shared_voxels else place.add_(is_found)
+        wanted += 1
+
+    ranks = torch.empty_like(order).scatter_(0, order, torch.arange(size, device=order.device))
+    table = torch.stack(layers, dim=1).view(kernel_size**3, size).gather(1, ranks.expand(kernel_size**3, size))
+    if not has_shared_voxels:
+        return Neighbours(table, None)
+    firsts = table[len(table) // 2].clone()
+    table[len(table) // 2] = torch.arange(size, device=order.device)
+    return Neighbours(table, firsts)
 
 
 def _take(values: Tensor, places: Tensor) -> Tensor:
     return values.index_select(0, places.reshape(-1)).view(places.shape)
 
 
-class _Convolve(torch.autograd.Function):
+def convolve(features: Tensor, weight: Tensor, neighbours: Neighbours) -> Tensor:
     """`features` (N, in) and `weight` (out, taps, in) give (N, out)."""
+    kernel = ConvolveByTap if features.device.type == "cpu" else ConvolveByGather
+    return kernel.apply(features, weight, neighbours)
 
+
+class ConvolveByTap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, taps: list[Tap]) -> Tensor:
+    def forward(ctx: Any, features: Tensor, weight: Tensor, neighbours: Neighbours) -> Tensor:
         ctx.save_for_backward(features, weight)
-        ctx.taps = taps
+        ctx.taps = neighbours.taps
         output = features @ weight[:, weight.shape[1] // 2].T
-        for number, sources, targets in taps:
+        for number, sources, targets in ctx.taps:
             output.index_add_(0, targets, features.index_select(0, sources) @ weight[:, number].T)
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         features, weight = ctx.saved_tensors
-        centre, gradient = weight.shape[1] // 2, gradient.contiguous()
-        of_features = gradient @ weight[:, centre] if ctx.needs_input_grad[0] else None
-        of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        if of_weight is not None:
-            of_weight[:, centre].addmm_(gradient.T, features)
+        gradient = gradient.contiguous()
+        centre = weight.shape[1] // 2
+        of_features = None
+        of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_features = gradient @ weight[:, centre]
+        if ctx.needs_input_grad[1]:
+            is_complete = len(ctx.taps) + 1 == weight.shape[1]
+            of_weight = torch.empty_like(weight) if is_complete else torch.zeros_like(weight)
+            of_weight[:, centre].addmm_(gradient.T, features, beta=0)
         for number, sources, targets in ctx.taps:
             arriving = gradient.index_select(0, targets)
             if of_features is not None:
                 of_features.index_add_(0, sources, arriving @ weight[:, number])
             if of_weight is not None:
-                of_weight[:, number].addmm_(arriving.T, features.index_select(0, sources))
+                of_weight[:, number].addmm_(arriving.T, features.index_select(0, sources), beta=0)
         return of_features, of_weight, None
+
+
+class ConvolveByGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, neighbours: Neighbours) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.neighbours = neighbours
+        padded = F.pad(features, (0, 0, 0, 1))
+        output = features.new_empty(len(features), len(weight))
+        for rows in _chunks(neighbours.by_point, features.shape[1]):
+            torch.mm(_gathered(padded, neighbours.by_point[rows]), weight.flatten(1).T, out=output[rows])
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        features, weight = ctx.saved_tensors
+        neighbours = ctx.neighbours
+        parts = []  # Of the weight's gradient, one for each chunk.
+        if not ctx.needs_input_grad[0]:  # The stem, whose input is far narrower than its gradient.
+            padded = F.pad(features, (0, 0, 0, 1))
+            for rows in _chunks(neighbours.by_point, features.shape[1]):
+                parts.append(gradient[rows].T @ _gathered(padded, neighbours.by_point[rows]))
+            return None, _sum(parts).view_as(weight), None
+
+        # One gather of the gradients that arrive at each point serves both results.
+        padded = F.pad(gradient, (0, 0, 0, 1))
+        if neighbours.firsts is not None:
+            padded = torch.cat([padded, torch.zeros_like(gradient).index_add_(0, neighbours.firsts, gradient)])
+        by_tap = weight.transpose(0, 1).flatten(0, 1)  # (taps * out, in)
+        of_features = features.new_empty(features.shape)
+        for rows in _chunks(neighbours.readers, gradient.shape[1]):
+            arriving = _gathered(padded, neighbours.readers[rows])
+            torch.mm(arriving, by_tap, out=of_features[rows])
+            if ctx.needs_input_grad[1]:
+                parts.append(arriving.T @ features[rows])
+        if not parts:
+            return of_features, None, None
+        return of_features, _sum(parts).unflatten(0, (-1, len(weight))).transpose(0, 1), None
+
+
+def _sum(parts: list[Tensor]) -> Tensor:
+    """In one reduction, which adds half-precision numbers in float32."""
+    return parts[0] if len(parts) == 1 else torch.stack(parts).sum(dim=0)
+
+
+def _chunks(table: Tensor, channels: int) -> list[slice]:
+    step = max(_GATHERED_NUMBERS // (table.shape[1] * channels), 1)
+    return [slice(start, start + step) for start in range(0, len(table), step)]
+
+
+def _gathered(values: Tensor, table: Tensor) -> Tensor:
+    """(rows, taps * channels)"""
+    return values.index_select(0, table.flatten()).view(len(table), -1)
 
 
 class SubmanifoldConv3d(nn.Module):
@@ -102,10 +223,13 @@ class SubmanifoldConv3d(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, features: Tensor, taps: list[Tap]) -> Tensor:
-        weight, device = self.weight.flatten(1, 3), features.device.type
-        if torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-            features, weight = features.to(dtype), weight.to(dtype)
-        output = _Convolve.apply(features, weight, taps)
-        return output if self.bias is None else output + self.bias.to(output.dtype)
+    def forward(self, features: Tensor, neighbours: Neighbours) -> Tensor:
+        weight = self.weight.flatten(1, 3)
+        if torch.is_autocast_enabled(features.device.type):
+            dtype = torch.get_autocast_dtype(features.device.type)
+            features = features.to(dtype)
+            weight = weight.to(dtype)
+        output = convolve(features, weight, neighbours)
+        if self.bias is None:
+            return output
+        return output + self.bias.to(output.dtype)

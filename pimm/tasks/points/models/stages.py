@@ -1,6 +1,7 @@
 """The stages of Point Transformer V3: a change of resolution, and then blocks."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -37,28 +38,36 @@ class _Pooling(nn.Module):
 def _merge(level: Level, keys: Tensor, cells: Tensor, averaged: Sequence[str], carried: Sequence[str]) -> Point:
     """One point for each distinct key, in ascending order."""
     fine = level.point
-    distinct, cluster = keys.unique(return_inverse=True)
-    member = torch.empty_like(distinct).scatter_(0, cluster, torch.arange(len(keys), device=keys.device))
-    batch = level.batch[member]
-    offset = torch.searchsorted(batch, torch.arange(len(level.sizes), device=keys.device), right=True)
-    coarse = Point(grid_coord=cells[member], batch=batch, offset=offset, pooling_parent=fine, pooling_inverse=cluster)
+    sizes = level.coarser_shapes[0].sizes
+    sorted_keys, order = keys.sort()
+    sorted_cluster = (sorted_keys.diff(prepend=sorted_keys[:1]) != 0).cumsum(0)
+    cluster = torch.empty_like(order).scatter_(0, order, sorted_cluster)
+    bounds = torch.searchsorted(sorted_cluster, torch.arange(sum(sizes) + 1, device=keys.device))
+    member = order[bounds[:-1]]
+    coarse = Point(
+        grid_coord=cells[member],
+        batch=level.batch[member],
+        offset=level.upload(list(accumulate(sizes))),
+        pooling_parent=fine,
+        pooling_inverse=cluster,
+        idx_ptr=bounds,
+    )
     for key in averaged:
         if key in fine and len(fine[key]) == len(keys):
-            coarse[key] = group_mean(fine[key], cluster, len(distinct))
+            coarse[key] = group_mean(fine[key], cluster, sum(sizes))
     coarse.update({key: fine[key] for key in carried if key in fine})
     return coarse
 
 
 class SerializedPooling(_Pooling):
-    """PT-v3m1's: drops the last digits of the curves' codes. A cloud that has too few is left as it is."""
+    """PT-v3m1's: drops the last digits of the places on the curves. A cloud that has too few is left as it is."""
 
     def coarsen(self, level: Level) -> Level:
-        bits = self.stride.bit_length() - 1
-        shifts = [bits if bits <= depth else 0 for depth in level.depths]
-        shift = level.per_point(shifts)
-        keys = level.batch << 3 * level.depth | level.codes(level.orders[0]) >> 3 * shift
+        depths = zip(level.shape.depths, level.coarser_shapes[0].depths, strict=True)
+        shift = level.per_point([fine - coarse for fine, coarse in depths])
+        keys = level.keys(level.orders[0]) >> 3 * shift << 3 * shift
         point = _merge(level, keys, level.voxels >> shift[:, None], ["coord"], ["condition", "context"])
-        return Level(point, level.orders, [depth - lost for depth, lost in zip(level.depths, shifts, strict=True)])
+        return Level(point, level.orders, level.coarser_shapes)
 
 
 class GridPooling(_Pooling):
@@ -73,17 +82,11 @@ class GridPooling(_Pooling):
     def coarsen(self, level: Level) -> Level:
         cells = level.voxels // self.stride
         keys = voxel_keys(cells, level.batch, 2**level.depth)
-        point = _merge(
-            level, keys, cells, ["coord", "origin_coord", "color"], ["condition", "context", "name", "split"]
-        )
-        point.idx_ptr = (
-            keys.new_zeros(len(point.batch) + 1)
-            .index_add_(0, point.pooling_inverse + 1, torch.ones_like(keys))
-            .cumsum(0)
-        )
+        averaged = ["coord", "origin_coord", "color"]
+        point = _merge(level, keys, cells, averaged, carried=["condition", "context", "name", "split"])
         if "grid_size" in level.point:
             point.grid_size = level.point.grid_size * self.stride
-        return Level(point, self.orders)
+        return Level(point, self.orders, level.coarser_shapes)
 
 
 class Unpooling(nn.Module):
@@ -108,7 +111,8 @@ class _Stage(nn.Module):
     def _run_blocks(self, features: Tensor, level: Level, convolved: Tensor | None = None) -> Tensor:
         for name, block in self.named_children():
             if name.startswith("block"):
-                features, convolved = block(features, level, convolved), None
+                features = block(features, level, convolved)
+                convolved = None
         return features
 
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from pimm.models import build_model
 from pimm.tasks.points.models.curves import CURVES, encode
-from pimm.tasks.points.models.level import Level
+from pimm.tasks.points.models.level import Level, measure
 from pimm.tasks.points.models.point import Point, PointSequential, batch2offset, offset2batch
-from pimm.tasks.points.models.sparse_conv import SubmanifoldConv3d, neighbour_map
+from pimm.tasks.points.models.sparse_conv import ConvolveByGather, ConvolveByTap, SubmanifoldConv3d, find_neighbours
 from pimm.utils.errors import ConfigError
 
 VERSIONS = ["PT-v3m1", "PT-v3m2"]
@@ -51,7 +51,7 @@ def tiny(version, **changes):
 
 @pytest.mark.parametrize("name", ["ptv3m1", "ptv3m2"])
 def test_it_gives_pointcept_s_logits(name):
-    stored = np.load(Path(__file__).parents[2] / "data" / f"{name}.npz")
+    stored = np.load(Path(__file__).parents[3] / "data" / f"{name}.npz")
     weights, inputs = (
         {key.removeprefix(prefix): torch.from_numpy(stored[key]) for key in stored if key.startswith(prefix)}
         for prefix in ("weight/", "input/")
@@ -83,7 +83,8 @@ def test_the_curves_are_pointcept_s():
 
 def test_a_short_patch_borrows_and_a_small_cloud_is_masked():
     voxels = F.pad(torch.tensor([0, 1, 2, 0, 1, 2, 3, 4, 5])[:, None], (2, 0))
-    points, slots, mask = Level(Point(grid_coord=voxels, offset=torch.tensor([3, 9])), ["z"]).patches(0, 4)
+    point = Point(grid_coord=voxels, offset=torch.tensor([3, 9]))
+    points, slots, mask = Level(point, ["z"], measure(point, [], along_curves=False)).patches(0, 4)
     assert [row[kept].tolist() for row, kept in zip(points, mask[:, 0, 0], strict=True)] == [
         [0, 1, 2],
         [3, 4, 5, 6],
@@ -97,7 +98,7 @@ def test_the_convolution_and_its_gradients_are_conv3d_s(kernel):
     torch.manual_seed(0)
     batch, *axes = (torch.rand(2, 8, 8, 8) < 0.3).nonzero()[torch.randperm(250)].T
     conv, features = SubmanifoldConv3d(3, 4, kernel).double(), torch.randn(250, 3).double().requires_grad_()
-    ours = conv(features, neighbour_map(torch.stack(axes, 1), batch, 8, kernel))
+    ours = conv(features, find_neighbours(torch.stack(axes, 1), batch, 8, kernel, has_shared_voxels=False))
     dense = features.new_zeros(2, 8, 8, 8, 3).index_put((batch, *axes), features).movedim(-1, 1)
     theirs = F.conv3d(dense, conv.weight.movedim(-1, 1), conv.bias, padding="same").movedim(1, -1)[(batch, *axes)]
     torch.testing.assert_close(ours, theirs)
@@ -105,11 +106,39 @@ def test_the_convolution_and_its_gradients_are_conv3d_s(kernel):
     torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in (ours, theirs)))
 
 
+@pytest.mark.parametrize("kernel", [3, 5])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("trained", [("features", "weight"), ("features",), ("weight",)])
+def test_the_device_s_kernel_equals_the_cpu_s(kernel, shared, trained, monkeypatch):
+    monkeypatch.setattr("pimm.tasks.points.models.sparse_conv._GATHERED_NUMBERS", 4000)  # Several chunks.
+    torch.manual_seed(0)
+    cells = torch.randint(2 * 6**3, (150,)) if shared else torch.randperm(2 * 6**3)[:150]
+    batch, *axes = torch.unravel_index(cells, (2, 6, 6, 6))
+    neighbours = find_neighbours(torch.stack(axes, 1), batch, 6, kernel, shared)
+    values = dict(features=torch.randn(150, 3).double(), weight=torch.randn(4, kernel**3, 3).double())
+    inputs = [values[name].requires_grad_() for name in trained]
+    results = []
+    for function in (ConvolveByTap, ConvolveByGather):
+        output = function.apply(*values.values(), neighbours)
+        assert [tensor.shape for tensor in output.grad_fn.saved_tensors] == [value.shape for value in values.values()]
+        results.append((output, *torch.autograd.grad(output.sin().sum(), inputs)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("curve", ["hilbert", "hilbert-trans"])
+@pytest.mark.parametrize("depth", [1, 2, 4, 5])
+def test_a_hilbert_curve_visits_each_voxel_from_a_neighbour(curve, depth):
+    voxels = torch.cartesian_prod(*[torch.arange(2**depth)] * 3)
+    places = encode(voxels, curve, depth)
+    assert torch.equal(places.sort().values, torch.arange(len(voxels)))
+    assert (voxels[places.argsort()].diff(dim=0).abs().sum(dim=1) == 1).all()
+
+
 def test_neighbours_read_the_first_point_of_a_shared_voxel():
     voxels = torch.tensor([[0, 0, 1], [0, 0, 0], [0, 0, 1], [0, 0, 2]])
-    taps = neighbour_map(voxels, torch.zeros(4, dtype=torch.long), 4, 3)
+    taps = find_neighbours(voxels, torch.zeros(4, dtype=torch.long), 4, 3).taps
     pairs = {tap.number: list(zip(tap.targets.tolist(), tap.sources.tolist(), strict=True)) for tap in taps}
-    assert pairs == {12: [(0, 1), (2, 1), (3, 0)], 14: [(1, 0), (0, 3), (2, 3)]}
+    assert pairs == {12: [(0, 1), (2, 1), (3, 0)], 14: [(0, 3), (1, 0), (2, 3)]}
 
 
 @pytest.mark.parametrize("version", VERSIONS)
