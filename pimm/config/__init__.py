@@ -15,6 +15,8 @@ _HOMES = {
     "dump_config": "dump",
     "Unwritten": "dump",
     "default_hooks": "runtime",
+    "has_gpu": "hardware",
+    "has_bfloat16": "hardware",
 }
 __all__ = list(_HOMES)
 

@@ -1,7 +1,7 @@
 """Denoising models: the protocol that hooks rely on, wrappers that fulfil it, a sampler and small networks."""
 
 from pimm.tasks.diffusion.models.denoiser import PreconditionedDenoiser
-from pimm.tasks.diffusion.models.families import PIPELINE_FAMILIES, PipelineFamily
+from pimm.tasks.diffusion.models.families.base import PIPELINE_FAMILIES, PipelineFamily
 from pimm.tasks.diffusion.models.pretrained import DiffusersDenoiser
 from pimm.tasks.diffusion.models.protocol import Denoising, is_denoising
 from pimm.tasks.diffusion.models.sampling import heun_sample

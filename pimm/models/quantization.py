@@ -33,6 +33,7 @@ def check_quantize(quantize: str | None, has_lora: bool) -> None:
 def quantize_linear_layers(model: nn.Module, quantize: str, keep: Sequence[str] = ()) -> None:
     """Replace each `nn.Linear` of `model`, but for those whose name contains a word of `keep`. Call it before LoRA.
 
+    A word that begins with ^ matches only the start of a name.
     "4bit" is NF4 with double quantization (QLoRA, arXiv 2305.14314). "8bit" scales each row to int8. Either computes in
     the type that the weight had, and leaves activations alone, so a sample's result does not depend on its batch.
     """
@@ -42,7 +43,7 @@ def quantize_linear_layers(model: nn.Module, quantize: str, keep: Sequence[str] 
     kind = Linear4bit if quantize == "4bit" else Linear8bit
     total = sum(parameter.numel() for parameter in model.parameters())
     linear = [name for name, module in model.named_modules() if type(module) is nn.Linear]
-    names = [name for name in linear if not any(word in name for word in keep)]
+    names = [name for name in linear if not any(word in f"^{name}" for word in keep)]
     if not names:
         raise ConfigError(f"quantize={quantize!r} finds no nn.Linear in {type(model).__name__}. Leave it out.")
     quantized = 0

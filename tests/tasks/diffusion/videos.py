@@ -13,11 +13,20 @@ def pictures(count=6, height=24, width=40):
 
 
 def write(
-    file, frames, codec="h264", pix_fmt="yuv444p", times=None, rotation=None, aspect=None, prompt="a ramp", **options
+    file,
+    frames,
+    codec="h264",
+    pix_fmt="yuv444p",
+    times=None,
+    rotation=None,
+    aspect=None,
+    prompt="a ramp",
+    container=None,
+    **options,
 ):
     file.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(file), "w") as container:
-        stream = container.add_stream(codec, rate=25, options={"crf": "4", **options} if codec == "h264" else {})
+    with av.open(str(file), "w", options=container) as output:
+        stream = output.add_stream(codec, rate=25, options={"crf": "4", **options} if codec == "h264" else {})
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pix_fmt
         if rotation:
             stream.set_display_rotation(*rotation)
@@ -26,8 +35,8 @@ def write(
         for number, picture in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
             frame.pts, frame.time_base = times[number] if times else number, Fraction(1, 25)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
     if prompt is not None:
         file.with_suffix(".txt").write_text(prompt, encoding="utf-8")
 

@@ -6,94 +6,126 @@ So after any change the old file is not found, and a new one is made.
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
 
 from pimm.datasets import tally
 from pimm.datasets.packing.fingerprint import fingerprint
+from pimm.tasks.diffusion.models.encoders import FrozenEncoders
 from pimm.utils import comm
-from pimm.utils.errors import ConfigError, raise_storage_error
-from pimm.utils.fs.cache import cache_dir, write_atomically
+from pimm.utils.errors import BadFileError, ConfigError
+from pimm.utils.fs import write_atomically
+from pimm.utils.fs.cache import cache_dir
 from pimm.utils.progress import track
 
 logger = logging.getLogger("pimm")
 
-_VERSION = 1
-_digests: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()  # Hashing a text encoder takes seconds.
+_VERSION = 2
+_CHECKSUM = "crc32"
+_digests: WeakKeyDictionary[FrozenEncoders, dict[str, str]] = WeakKeyDictionary()  # Hashing an encoder takes seconds.
+
+#: From a sample's index to its key, or to the encoder's input.
+Lookup = Callable[[int], Any]
 
 
 class EncodingCache:
-    """The encodings of one `kind`, "text" or "latents", by a model's `encoders` (see `FrozenEncoders`).
+    """The encodings of one `kind`, "text" or "latents", by a model's `encoders`.
 
     It keeps no reference to them, so it can go to a loader's worker.
     """
 
-    def __init__(self, encoders: Any, kind: str) -> None:
+    def __init__(self, encoders: FrozenEncoders, kind: str) -> None:
         digests = _digests.setdefault(encoders, {})
         if kind not in digests:
             digests[kind] = fingerprint(encoders.identity(kind))
-        self.kind, self.folder = kind, cache_dir("encodings", f"{kind}-v{_VERSION}-{digests[kind]}")
+        self.kind = kind
+        self.folder = cache_dir("encodings", f"{kind}-v{_VERSION}-{digests[kind]}")
 
-    def _path(self, key: Any) -> Path:
+    def _path(self, key: object) -> Path:
         digest = hashlib.blake2b(ascii(key).encode(), digest_size=16).hexdigest()
         return self.folder / digest[:2] / f"{digest}.safetensors"
 
-    def read(self, key: Any, name: str) -> dict[str, Tensor]:
+    def has(self, key: object) -> bool:
+        """Whether the entry is there, and as long as its header says."""
         try:
-            return load(self._path(key).read_bytes())
-        except FileNotFoundError:
-            raise ConfigError(
-                f"The cache has no {self.kind} for {name}. Its file or the cache has changed since this job started, "
-                "or a transform changes the prompt. Start the job again, or remove the dataset's `cache`."
-            ) from None
+            with safe_open(self._path(key), "pt"):
+                return True
+        except (OSError, SafetensorError):
+            return False
 
-    def has(self, key: Any) -> bool:
-        return self._path(key).exists()
+    def read(self, key: object, name: str) -> dict[str, Tensor]:
+        """The entry, for the sample `name`. A damaged one is removed, so that the next job makes it again."""
+        path = self._path(key)
+        with suppress(FileNotFoundError, SafetensorError):
+            tensors = load(path.read_bytes())
+            if _CHECKSUM in tensors and tensors.pop(_CHECKSUM).item() == _checksum(tensors):
+                return tensors
+        path.unlink(missing_ok=True)
+        raise ConfigError(
+            f"The cache has no {self.kind} for {name}. Its file or the cache has changed since this job started, "
+            "or a transform changes the prompt. Start the job again, or remove the dataset's `cache`."
+        )
 
-    def fill(self, encoders: Any, size: int, key_of: Callable[[int], Any], input_of: Callable[[int], Any]) -> None:
-        """Encode those of `size` samples that are missing. All ranks call this together, and share the work.
+    def fill(self, encoders: FrozenEncoders, size: int, key_of: Lookup, input_of: Lookup) -> None:
+        """Encode those of `size` samples that are missing or damaged. All ranks call this together, and share the work.
 
         Each is encoded alone, so that its bits do not depend on which others were missing.
         """
         with encoders.borrowing(self.kind):
             share = range(comm.get_rank(), size, comm.get_world_size())
-            sizes = list(self._encode(encoders, share, key_of, input_of))
+            written = list(self._encode_missing(encoders, share, key_of, input_of))
             if comm.get_world_size() > 1:  # Ranks on other machines may have another cache folder.
                 comm.synchronize()
-                sizes += list(self._encode(encoders, range(size), key_of, input_of))
-        if sizes:
-            logger.info(f"Cached {self.kind}: {len(sizes)} new files, {sum(sizes) / 1e6:.3g} MB, in {self.folder}")
+                written += self._encode_missing(encoders, range(size), key_of, input_of)
+        if written:
+            logger.info(f"Cached {self.kind}: {len(written)} new files, {sum(written) / 1e6:.3g} MB, in {self.folder}")
 
-    def _encode(
-        self, encoders: Any, indices: range, key_of: Callable[[int], Any], input_of: Callable[[int], Any]
+    def _encode_missing(
+        self, encoders: FrozenEncoders, indices: range, key_of: Lookup, input_of: Lookup
     ) -> Iterator[int]:
         """Yields the bytes written for each sample."""
         for index in track(indices, len(indices), f"Caching {self.kind}"):
             try:
-                if (path := self._path(key_of(index))).exists():
+                key = key_of(index)
+                if self.has(key):
                     continue
                 value = input_of(index)
-            except (OSError, ValueError) as error:  # It fails again when it is loaded, where it counts as a bad sample.
-                raise_storage_error(error)
+            except BadFileError:  # It fails again when it is loaded, where it counts as a bad sample.
                 continue
             for _, _, note in tally.collect():
                 logger.warning(note)
-            batch = encoders.text([value]) if self.kind == "text" else {"latents": encoders.latents(value[None])}
-            data = save({name: _row(tensor) for name, tensor in batch.items()})
-            try:
-                write_atomically(path, data, replace=False)
-            except OSError as error:
-                raise ConfigError(
-                    f"cannot write to {self.folder}: {error}. Set PIMM_CACHE to another folder."
-                ) from None
-            yield len(data)
+            yield self._write(key, self._encode(encoders, value))
+
+    def _encode(self, encoders: FrozenEncoders, value: Any) -> Mapping[str, Tensor]:
+        if self.kind == "text":
+            return encoders.text([value])
+        latents, given = encoders.encode(value[None])
+        return {"latents": latents, **given}
+
+    def _write(self, key: object, batch: Mapping[str, Tensor]) -> int:
+        tensors = {
+            name: tensor[0].to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in batch.items()
+        }
+        data = save(tensors | {_CHECKSUM: torch.tensor(_checksum(tensors))})
+        try:
+            write_atomically(self._path(key), data)
+        except OSError as error:
+            raise ConfigError(f"cannot write to {self.folder}: {error}. Set PIMM_CACHE to another folder.") from None
+        return len(data)
 
 
-def _row(batch: Tensor) -> Tensor:
-    return batch[0].to("cpu", memory_format=torch.contiguous_format, copy=True)
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum

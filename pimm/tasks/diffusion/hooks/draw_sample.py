@@ -2,41 +2,72 @@
 
 import numbers
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pimm.engines.hooks.builder import HOOKS
-from pimm.engines.hooks.every_n import EveryN, warn_if_never_due
-from pimm.parallel.fsdp import gathering_in
-from pimm.tasks.diffusion.grids import make_grid, make_moving_grid, to_bytes
-from pimm.tasks.diffusion.models.protocol import is_denoising, validation_sigmas, with_captions, x0_and_condition
+from pimm.engines.hooks.every_n import EveryN
+from pimm.engines.hooks.val_loss import evaluating_apart, model_dtype, with_captions
+from pimm.tasks.diffusion import grids
+from pimm.tasks.diffusion.data.captioned import CaptionedFiles, check_counts
+from pimm.tasks.diffusion.models.protocol import (
+    DropsCondition,
+    clip_rules_of,
+    is_denoising,
+    to_pixels,
+    validation_sigmas,
+    x0_and_condition,
+)
 from pimm.tasks.diffusion.models.sampling import heun_sample
-from pimm.tasks.diffusion.models.scoring import fixed_noise, model_dtype, predict_x0
+from pimm.tasks.diffusion.models.scoring import fixed_noise, predict_x0
+from pimm.tasks.diffusion.prompts import Prompt, check_prompts, generate
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import write_atomically
 from pimm.utils.nested import cast_floats
-from pimm.utils.seeding import preserved_rng, seed_all
+from pimm.utils.seeding import derive_seed
 from pimm.utils.video import encode_mp4
 from pimm.writers import media
 
-_MODEL_METHODS = ("get_x0_and_condition", "get_data_and_condition", "denoise", "drop_condition", "decode")
+if TYPE_CHECKING:
+    from pimm.engines.train import Trainer
+
+MODEL_METHODS = ("get_x0_and_condition", "get_data_and_condition", "denoise", "drop_condition", "decode")
+Columns = list[Tensor]
 
 
 @HOOKS.register_module()
 class EveryNDrawSample(EveryN):
-    """Draws grids of x0 predictions per noise level, and of samples per guidance value, with the ground truth last.
+    """Draws grids of x0 predictions and of samples, to `<save_path>/samples/` and to the writers.
 
-    The columns are always the first `n_viz_sample` of `data.val` (else of `data.train`), with the same noise. Grids go
-    to `<save_path>/samples/` and to the writers. It also logs the x0 error on the step's own batch.
-    `is_ema=None` uses the averaged weights if there are any. Each of the first `n_sample_to_save` ranks writes grids of
-    its own columns to the folder. The last three arguments are Cosmos's, and say what takes their place.
+    The columns are the first samples of `data.val`, or of `data.train` without it, always with the same noise. The
+    last row is the ground truth. Frames that the model was given have a red border. It also logs the x0 error on the
+    step's batch.
+
+    Args:
+        every_n: It draws after each `every_n` x `step_size` steps, or at the end of a shorter run. 0 turns it off.
+        step_size: See `every_n`.
+        n_viz_sample: The number of columns.
+        do_x0_prediction: Whether to draw the grid `x0_pred`, with a row for each noise level, from the lowest.
+        n_sigmas_for_x0_prediction: The number of those levels.
+        guidance: The grid `generated` has a row for each value g, with D = D_cond + g (D_cond - D_uncond).
+        num_sampling_step: The steps of Heun's method.
+        is_ema: Whether to use the averaged weights. None does so if there are any.
+        fps: The rate at which videos play.
+        barrier_after_run: Makes the ranks wait for each other afterwards.
+        run_at_start: Also draws after the first step.
+        n_sample_to_save: How many ranks write grids to the folder, each of its own columns.
+        save_s3: Cosmos's. True is refused: give `save_path` a URL.
+        use_negative_prompt: Cosmos's. True is refused: set `model.negative_prompt`.
+        prompt_type: Cosmos's. Only the default is taken: the model embeds the prompts.
+        prompts: Your own, for the further grid `prompts`, with a column each and a row for each guidance. An entry is
+            a text, or dict(prompt=..., image=...) with a first frame. A model that needs one otherwise gets a column's.
     """
 
     draws_random = False
@@ -58,142 +89,184 @@ class EveryNDrawSample(EveryN):
         save_s3: bool = False,
         use_negative_prompt: bool = False,
         prompt_type: str = "t5_xxl",
+        prompts: Sequence[Any] | str | None = None,
     ) -> None:
         super().__init__(every_n, step_size, barrier_after_run, run_at_start)
         _refuse_cosmos_settings(save_s3, use_negative_prompt, prompt_type)
+        check_counts(n_viz_sample=n_viz_sample, num_sampling_step=num_sampling_step, fps=fps)
         if n_sample_to_save < 0:
             raise ConfigError(f"n_sample_to_save={n_sample_to_save} must be at least 0.")
-        self.n_sample_to_save = n_sample_to_save
-        self.n_viz_sample = _at_least_one("n_viz_sample", n_viz_sample)
+        self.n_viz_sample = n_viz_sample
         self.do_x0_prediction = do_x0_prediction
-        self.n_sigmas_for_x0_prediction = _at_least_one("n_sigmas_for_x0_prediction", n_sigmas_for_x0_prediction)
+        self.set_levels(n_sigmas_for_x0_prediction)
         self.guidance = list(guidance) if isinstance(guidance, Sequence) else [guidance]
+        self.num_sampling_step = num_sampling_step
+        self.is_ema = is_ema
+        self.fps = fps
+        self.n_sample_to_save = n_sample_to_save
+        self.prompts = [Prompt.of(entry) for entry in ([prompts] if isinstance(prompts, str) else prompts or [])]
         if not all(isinstance(value, numbers.Real) for value in self.guidance):
             raise ConfigError(f"guidance={guidance!r} must be a list of numbers.")
-        if not self.guidance and not do_x0_prediction:
-            raise ConfigError("guidance is empty and do_x0_prediction=False, which leaves nothing to draw.")
-        self.num_sampling_step = _at_least_one("num_sampling_step", num_sampling_step)
-        self.is_ema = is_ema
-        self.fps = _at_least_one("fps", fps)
+        if not self.guidance and (self.prompts or not do_x0_prediction):
+            raise ConfigError("guidance is empty, which leaves nothing to draw but x0 predictions. Set guidance=[0].")
+
+    def set_levels(self, count: int) -> None:
+        check_counts(n_sigmas_for_x0_prediction=count)
+        self.n_sigmas_for_x0_prediction = count
 
     @property
     def weights_tag(self) -> str:
         return "ema" if self.trainer.wants_ema(self.is_ema) else "reg"
 
-    def _tag(self, kind: str) -> str:
+    def tag(self, kind: str) -> str:
         return f"{kind}/{self.weights_tag}"
+
+    # Set-up.
 
     def check_setup(self) -> None:
         if self.every_n:
-            self._check_place()
+            self._refuse_shared_tags()
             has_val = self.trainer.cfg.data.get("val") is not None and self.trainer.cfg.evaluate
-            self._prepare_drawing("val" if has_val else "train")
+            self.prepare_drawing("val" if has_val else "train")
 
-    def _check_place(self) -> None:
-        """Refuse the tags of an earlier hook, and warn if the run ends before this one is due."""
-        tag = self._tag("loss" if self.evaluates else "generated")
-        if not self.run_at_start:
-            warn_if_never_due(self, "every_n", self.every_n * self.step_size)
+    def _refuse_shared_tags(self) -> None:
+        tag = self.tag("generated")
         for other in self.trainer.hooks:
             if other is self:
                 return
-            if isinstance(other, EveryNDrawSample) and other.every_n and other._tag("") == self._tag(""):
+            if isinstance(other, EveryNDrawSample) and other.every_n and other.tag("generated") == tag:
                 raise ConfigError(f"An earlier hook logs {tag} too. Make them differ, for example in is_ema.")
 
-    def _prepare_drawing(self, dataset_name: str) -> None:
+    def prepare_drawing(self, dataset_name: str) -> None:
         model = self.trainer.module
+        name = type(model).__name__
         if not is_denoising(model):
-            raise ConfigError(f"Drawing needs a model with get_x0_and_condition and denoise, unlike {_name(model)}.")
-        if any(self.guidance) and not hasattr(model, "drop_condition"):
-            raise ConfigError(f"guidance={self.guidance} needs {_name(model)}.drop_condition. Or set guidance=[0].")
+            raise ConfigError(f"Drawing needs a model with get_x0_and_condition and denoise, unlike {name}.")
+        if any(self.guidance) and not isinstance(model, DropsCondition):
+            raise ConfigError(f"guidance={self.guidance} needs {name}.drop_condition. Or set guidance=[0].")
+        if self.prompts and not getattr(model, "takes_text", True):
+            raise ConfigError(f"prompts: this {name} takes no text. Remove them.")
+        check_prompts(self.prompts, model)
         # One batch for each rank. The ranks take a stream's samples in turn.
         most = self.n_viz_sample * self.trainer.parallel.data_size
         self._shown = self.trainer.build_eval_loader(dataset_name, self.n_viz_sample, max_samples=most)
 
-    @contextmanager
-    def _evaluating(self, trainer: Any) -> Iterator[Any]:
-        """The model with the chosen weights. Whatever it draws in here is fixed, and leaves no trace outside."""
-        try:
-            evaluating = trainer.evaluating(trainer.wants_ema(self.is_ema))
-            with preserved_rng(), evaluating as model, gathering_in(model, _MODEL_METHODS):
-                seed_all(0)
-                yield model
-        finally:
-            if trainer.device.type == "cuda":
-                torch.cuda.empty_cache()
+    # Drawing. All ranks call these together.
 
-    def _inputs(self, trainer: Any, model: Any, batch: Any) -> Any:
-        return with_captions(model, cast_floats(trainer.to_device(batch), model_dtype(model)))
-
-    def x0_pred(
-        self, trainer: Any, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The grid (3, H, W) of x0 predictions for `data_batch`, the mean squared error at each level, and the levels.
-
-        All ranks must call it. A sample's noise follows its place in the batch.
-        """
-        with self._evaluating(trainer) as module:
-            x0, condition = x0_and_condition(module, self._inputs(trainer, module, data_batch))
-            rows, errors, sigmas = self._x0_rows(module, x0, condition)
-        return make_grid(rows), errors, torch.tensor(sigmas, dtype=torch.float64)
-
-    def _x0_rows(self, model: Any, x0: Tensor, condition: Any) -> tuple[list[Tensor], Tensor, list[float]]:
-        sigmas = validation_sigmas(model, self.n_sigmas_for_x0_prediction)
-        rows, errors = [], []
-        for prediction, error in predict_x0(model, x0, condition, range(len(x0)), sigmas):
-            rows.append(self._pixels(model, prediction))
-            errors.append(error.mean())
-        return [*rows, self._pixels(model, x0)], torch.stack(errors), sigmas
-
-    def _pixels(self, model: Any, x0: Tensor) -> Tensor:
-        shown = x0[: self.n_viz_sample]
-        return model.decode(shown) if hasattr(model, "decode") else shown
+    def is_due(self, iteration: int) -> bool:
+        ends_short_run = iteration == self.trainer.total_steps and iteration < self.every_n * self.step_size
+        return ends_short_run or super().is_due(iteration)
 
     def every_n_impl(
-        self, trainer: Any, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
+        self, trainer: "Trainer", model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int
     ) -> None:
-        is_video = self._draw(trainer, iteration)
+        is_video = self.draw(iteration)
         if self.do_x0_prediction:
             _, errors, sigmas = self.x0_pred(trainer, model, data_batch, output_batch, loss, iteration)
             prefix = f"x0_pred_mse_{self.weights_tag}_{'video' if is_video else 'image'}"
-            trainer.log({f"{prefix}/Sigma{s:.5f}": error for s, error in zip(sigmas.tolist(), errors, strict=True)})
+            levels = zip(sigmas.tolist(), errors, strict=True)
+            trainer.log({f"{prefix}/Sigma{sigma:.5f}": error for sigma, error in levels})
 
-    def _draw(self, trainer: Any, iteration: int) -> bool:
-        """Make and publish the grids, and say whether they show video. All ranks must call it."""
-        grids = {}
-        with self._evaluating(trainer) as model:
-            batches = list(self._shown.batches())
-            if not batches:
+    def x0_pred(
+        self, trainer: "Trainer", model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The grid (3, H, W) of x0 predictions for `data_batch`, the mean squared error at each level, and the levels.
+
+        A sample's noise follows its place in the batch.
+        """
+        with evaluating_apart(trainer, self.is_ema, MODEL_METHODS) as module:
+            x0, condition = self._encode(module, data_batch)
+            sigmas = validation_sigmas(module, self.n_sigmas_for_x0_prediction)
+            predictions, errors = zip(*predict_x0(module, x0, condition, range(len(x0)), sigmas), strict=True)
+            rows = [to_pixels(module, row[: self.n_viz_sample]) for row in (*predictions, x0)]
+        grid = grids.make_grid(_marked(module, grids.columns_of(rows)))
+        return grid, torch.stack(errors).mean(dim=1), torch.tensor(sigmas, dtype=torch.float64)
+
+    def draw(self, iteration: int) -> bool:
+        """Make and publish the grids, and say whether they show video."""
+        columns: dict[str, Columns] = defaultdict(list)
+        truths: list[Tensor] = []
+        has_samples = False
+        with evaluating_apart(self.trainer, self.is_ema, MODEL_METHODS) as model:
+            for batch in list(self._shown.batches()):
+                rows, truth = self._rows(model, batch.data, first_column=len(truths))
+                if batch.samples or not truths:
+                    truths += truth.cpu()
+                    for kind in rows:
+                        columns[kind] += _marked(model, grids.columns_of([*rows[kind], truth]))
+                has_samples |= batch.samples > 0
+            if not truths:
                 raise ConfigError("The dataset to draw from is empty.")
-            x0, condition = x0_and_condition(model, self._inputs(trainer, model, batches[0].data))
-            if self.do_x0_prediction:
-                grids["x0_pred"] = self._x0_rows(model, x0, condition)[0]
-            if self.guidance:
-                noise = fixed_noise(x0, range(len(x0))).to(x0.dtype)
-                samples = [heun_sample(model, noise, condition, g, self.num_sampling_step) for g in self.guidance]
-                grids["generated"] = [self._pixels(model, row.to(x0.dtype)) for row in (*samples, x0)]
-        ranks = trainer.parallel.data
-        for kind, rows in grids.items():
+            for number, prompt in enumerate(self.prompts):
+                columns["prompts"].append(self._prompt_column(model, prompt, truths[number % len(truths)]))
+        ranks = self.trainer.parallel.data
+        for kind, grid in columns.items():
             if comm.is_main_process():
-                self._log(trainer, self._tag(kind), rows, iteration)
-            if ranks.is_first_copy and ranks.rank < self.n_sample_to_save and batches[0].samples:
-                self._save(trainer, self._tag(kind), rows, iteration)
-        return all(_is_video(rows) for rows in grids.values())
+                self._log(self.tag(kind), grid, iteration)
+            if ranks.is_first_copy and ranks.rank < self.n_sample_to_save and has_samples:
+                self._save(self.tag(kind), grid, iteration)
+        return any(map(grids.has_motion, columns.values()))
 
-    def _log(self, trainer: Any, tag: str, rows: list[Tensor], iteration: int) -> None:
-        trainer.writer.add_image(tag, make_grid(rows), iteration)
-        if _is_video(rows):
-            trainer.writer.add_video(f"video_{tag}", make_moving_grid(rows)[None], iteration, self.fps)
+    def _encode(self, model: Any, batch: Any) -> tuple[Tensor, Any]:
+        batch = cast_floats(self.trainer.to_device(batch), model_dtype(model))
+        return x0_and_condition(model, with_captions(model, batch))
 
-    def _save(self, trainer: Any, tag: str, rows: list[Tensor], iteration: int) -> None:
-        rank = "" if comm.is_main_process() else f"_rank{trainer.parallel.data_rank}"
+    def _rows(self, model: Any, batch: Any, first_column: int) -> tuple[dict[str, list[Tensor]], Tensor]:
+        """The rows of each grid for one batch, and the ground truth, all in pixels."""
+        x0, condition = self._encode(model, batch)
+        ids = range(first_column, first_column + len(x0))
+        latents = {}
+        if self.do_x0_prediction:
+            sigmas = validation_sigmas(model, self.n_sigmas_for_x0_prediction)
+            latents["x0_pred"] = [prediction for prediction, _ in predict_x0(model, x0, condition, ids, sigmas)]
+        if self.guidance:
+            noise = fixed_noise(x0, ids).to(x0.dtype)
+            samples = (heun_sample(model, noise, condition, value, self.num_sampling_step) for value in self.guidance)
+            latents["generated"] = [sample.to(x0.dtype) for sample in samples]
+        rows = {kind: [to_pixels(model, row).cpu() for row in latents[kind]] for kind in latents}
+        return rows, to_pixels(model, x0).cpu()
+
+    def _prompt_column(self, model: Any, prompt: Prompt, truth: Tensor) -> Tensor:
+        """`truth` is a held-out sample. It lends its shape where the dataset states none, and perhaps a first frame."""
+        shape = tuple(truth.shape)
+        dataset = self._shown.dataset
+        if isinstance(dataset, CaptionedFiles):
+            shape = (shape[0], *dataset.full_shape[1 - len(shape) :])
+        first_frame = prompt.first_frame(*shape[-2:])
+        if first_frame is None and clip_rules_of(model).needs_first_frame:
+            first_frame = truth[:, 0]
+            shape = (*shape[:2], *first_frame.shape[1:])
+        seed = derive_seed("prompt", ascii(prompt.text))
+        steps = self.num_sampling_step
+        rows = [generate(model, prompt.text, shape, first_frame, value, steps, seed)[None] for value in self.guidance]
+        (column,) = grids.columns_of(rows)
+        return grids.mark_given_frames(column, int(first_frame is not None))
+
+    # Publishing.
+
+    def _log(self, tag: str, columns: Columns, iteration: int) -> None:
+        self.trainer.writer.add_image(tag, grids.make_grid(columns), iteration)
+        if grids.has_motion(columns):
+            self.trainer.writer.add_video(f"video_{tag}", grids.make_moving_grid(columns)[None], iteration, self.fps)
+
+    def _save(self, tag: str, columns: Columns, iteration: int) -> None:
+        rank = "" if comm.is_main_process() else f"_rank{self.trainer.parallel.data_rank}"
         stem = re.sub(r"[^\w-]", "_", f"step_{iteration:08d}_{tag}{rank}")
-        folder = Path(trainer.cfg.save_path) / "samples"
-        write_atomically(folder / f"{stem}.png", media.png(to_bytes(make_grid(rows)).numpy()))
-        if _is_video(rows):
-            clip = make_moving_grid(rows)
-            suffix, encode = ("mp4", encode_mp4) if find_spec("av") else ("gif", media.gif)
-            write_atomically(folder / f"{stem}.{suffix}", encode(to_bytes(clip).numpy(), self.fps))
+        folder = Path(self.trainer.cfg.save_path) / "samples"
+        write_atomically(folder / f"{stem}.png", media.png(grids.to_bytes(grids.make_grid(columns)).numpy()))
+        if grids.has_motion(columns):
+            frames = grids.to_bytes(grids.make_moving_grid(columns)).numpy()
+            if find_spec("av"):
+                write_atomically(folder / f"{stem}.mp4", encode_mp4(frames, self.fps))
+            else:
+                write_atomically(folder / f"{stem}.gif", media.gif(frames, self.fps))
+
+
+def _marked(model: object, columns: Columns) -> Columns:
+    """With a border on the frames that the model was given. A clip's last latent frame never is."""
+    rules = clip_rules_of(model)
+    counts = (max(min(rules.given_frames, column.shape[2] - rules.frame_step), 0) for column in columns)
+    return [grids.mark_given_frames(column, count) for column, count in zip(columns, counts, strict=True)]
 
 
 def _refuse_cosmos_settings(save_s3: bool, use_negative_prompt: bool, prompt_type: str) -> None:
@@ -209,17 +282,3 @@ def _refuse_cosmos_settings(save_s3: bool, use_negative_prompt: bool, prompt_typ
             f"prompt_type={prompt_type!r}: the model embeds the prompts, or reads the batch's t5_text_embeddings. "
             "Choose the text encoder in the model, as with model.text_encoder."
         )
-
-
-def _is_video(rows: list[Tensor]) -> bool:
-    return rows[0].ndim == 5 and rows[0].shape[2] > 1
-
-
-def _at_least_one(name: str, value: int) -> int:
-    if value < 1:
-        raise ConfigError(f"{name}={value} must be at least 1.")
-    return value
-
-
-def _name(model: Any) -> str:
-    return type(model).__name__

@@ -1,38 +1,58 @@
-"""Runs a pipeline's frozen VAE and text encoders.
+"""Runs the frozen parts of a pipeline: its VAE, its text encoders and a second expert.
 
 They are no submodules of the model, so nothing trains, shards, averages or saves them, and they stay in eval mode. They
-wait on the host until a batch needs them, so a run whose encodings are all cached gives them no device memory.
+wait on the host until a training batch needs them, so a run whose encodings are cached gives them no device memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pimm.tasks.diffusion.models.families import Condition, PipelineFamily
+from pimm.tasks.diffusion.models.families.base import Condition, PipelineFamily
 from pimm.utils.errors import ConfigError
+
+logger = logging.getLogger("pimm")
+
+_HOST = torch.device("cpu")
+_CUT_CAPTIONS_SHOWN = 20
+_MOST_SPECIAL_TOKENS = 4
 
 
 class FrozenEncoders:
-    """`kinds` are what it can encode: "text" (a list of captions) and "latents" (images or clips).
+    """The encoders that go with `network`, and run on its device.
 
-    Results do not depend on autocast, so they are the same whether they were cached or not.
+    `kinds` are what they can encode: "text" (a list of captions) and "latents" (images or clips). Results do not depend
+    on autocast, so they are the same whether they were cached or not.
     """
 
-    def __init__(self, family: PipelineFamily, device: Callable[[], torch.device]) -> None:
-        self.family, self._device = family, device
-        names = {"text": family.text_encoders, "latents": [family.vae] if family.vae else []}
-        self.modules: dict[str, list[nn.Module]] = {
-            kind: [part.eval().requires_grad_(False) for name in own if (part := getattr(family.pipeline, name))]
-            for kind, own in names.items()
+    def __init__(self, family: PipelineFamily, network: nn.Module) -> None:
+        self.family = family
+        self._network = network
+        self.modules = {
+            "text": self._frozen(family.text_encoders),
+            "latents": self._frozen([family.vae, *family.image_encoders]),
+            "expert": self._frozen([family.other_network]),
         }
-        self.kinds = [kind for kind, modules in self.modules.items() if modules]
-        self._places = dict.fromkeys(self.modules, torch.device("cpu"))
+        self.kinds = [kind for kind in ("text", "latents") if self.modules[kind]]
+        #: The captions that are known to be longer than the text encoder reads.
+        self.cut_captions: set[str] = set()
+        self._caption_limit = family.caption_limit() if "text" in self.kinds else None
+        self._places = dict.fromkeys(self.modules, _HOST)
         self._constants: dict[tuple[str, torch.device], Condition] = {}
-        for name in ("text", "constant_text", "latents"):  # Tokenizers and moves between devices do not compile.
-            setattr(self, name, torch.compiler.disable(getattr(self, name)))
+
+    def _frozen(self, names: Sequence[str | None]) -> list[nn.Module]:
+        parts = [getattr(self.family.pipeline, name) for name in names if name]
+        return [part.eval().requires_grad_(False) for part in parts if part is not None]
+
+    # Where they are.
+
+    @property
+    def device(self) -> torch.device:
+        return next(self._network.parameters()).device
 
     def _move(self, kind: str, device: torch.device) -> None:
         if self._places[kind] != device:
@@ -41,68 +61,121 @@ class FrozenEncoders:
             self._places[kind] = device
 
     @contextmanager
-    def _running(self, kind: str) -> Iterator[torch.device]:
-        device = self._device()
-        self._move(kind, device)
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield device
-
-    @contextmanager
-    def borrowing(self, kind: str) -> Iterator[None]:
-        """After the block, the encoders of this kind are back where they were."""
+    def _running(self, kind: str, stays: bool) -> Iterator[None]:
+        """Within the block they are on the device. Unless they `stay`, they then go back to where they were."""
         place = self._places[kind]
+        self._move(kind, self.device)
         try:
-            yield
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                yield
         finally:
-            self._move(kind, place)
+            if not stays:
+                self._move(kind, place)
 
-    def identity(self, kind: str) -> list[Any]:
-        """All that the encodings of this kind depend on, besides their input."""
-        pipeline = self.family.pipeline
-        tokenizers = [part for name, part in pipeline.components.items() if kind == "text" and "tokenizer" in name]
-        settings = [(_config_of(module), module.state_dict()) for module in self.modules[kind]]
-        lengths = [getattr(tokenizer, "model_max_length", None) for tokenizer in tokenizers]
-        return [type(self.family), type(pipeline), settings, tokenizers, lengths]
+    def borrowing(self, kind: str) -> Any:
+        """A context that holds the encoders of this kind on the device for many calls, and then puts them back."""
+        return self._running(kind, stays=False)
 
+    def other_expert(self) -> nn.Module:
+        """The frozen network for the noise levels that do not train. It stays on the device until `release_expert`."""
+        self._move("expert", self.device)
+        return self.modules["expert"][0]
+
+    def release_expert(self) -> None:
+        self._move("expert", _HOST)
+
+    # Text.
+
+    @torch.compiler.disable
     def text(self, captions: Sequence[str]) -> Condition:
-        with self._running("text") as device:
-            return self.family.encode_text(list(captions), device)
+        for caption in captions:
+            if caption not in self.cut_captions and self.is_cut(caption):
+                self._report_cut(caption)
+        with self._running("text", stays=self._network.training):
+            return self.family.encode_text(list(captions), self.device)
 
+    @torch.compiler.disable
     def constant_text(self, caption: str) -> Condition:
         """`text([caption])`, computed once."""
-        key = caption, self._device()
+        key = (caption, self.device)
         if key not in self._constants:
             with self.borrowing("text"):
                 self._constants[key] = self.text([caption])
         return self._constants[key]
 
-    def latents(self, pixels: Tensor) -> Tensor:
-        """From images (B, C, H, W) or clips (B, C, T, H, W), in uint8 or within -1 and 1."""
-        pixels = self._shaped(pixels)
-        with self._running("latents") as device:
-            pixels = pixels.to(device)
-            return self.family.encode(pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.float())
+    @property
+    def max_tokens(self) -> int | None:
+        return self._caption_limit and self._caption_limit[1]
 
-    def pixels(self, latents: Tensor) -> Tensor:
-        with self.borrowing("latents"), self._running("latents"):
-            return self.family.decode(latents.float())
+    def is_cut(self, caption: str) -> bool:
+        """Whether the caption has more tokens than the text encoder reads."""
+        if self._caption_limit is None:
+            return False
+        tokenizer, limit = self._caption_limit
+        if len(caption.encode(errors="replace")) + _MOST_SPECIAL_TOKENS <= limit:  # No token is shorter than a byte.
+            return False
+        return len(tokenizer(caption, truncation=True, max_length=limit + 1).input_ids) > limit
+
+    def _report_cut(self, caption: str) -> None:
+        self.cut_captions.add(caption)
+        count = len(self.cut_captions)
+        if count <= _CUT_CAPTIONS_SHOWN or count.bit_count() == 1:
+            logger.warning(
+                f"The text encoder reads only the first {self.max_tokens} tokens of the caption {caption[:60]!r}... "
+                f"Captions cut so far: {count}."
+            )
+
+    # Pixels.
+
+    @torch.compiler.disable
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Condition]:
+        """The latents, and the family's `encode_given`, of images (B, C, H, W) or clips (B, C, T, H, W).
+
+        Pixels are uint8, or lie within -1 and 1. Clips are encoded one at a time, since one fills much of a GPU.
+        """
+        pixels = self._shaped(pixels)
+        has_frames = pixels.ndim == 5 and pixels.shape[2] > 1
+        latents = []
+        given = []
+        with self._running("latents", stays=self._network.training):
+            for part in pixels.split(1 if has_frames else len(pixels)):
+                scaled = to_unit_range(part.to(self.device)).float()
+                latents.append(self.family.encode(scaled))
+                given.append(self.family.encode_given(scaled))
+        return torch.cat(latents), {name: torch.cat([part[name] for part in given]) for name in given[0]}
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Pixels from -1 to 1, decoded one sample at a time."""
+        with self.borrowing("latents"):
+            return torch.cat([self.family.decode(sample.float()) for sample in latents.split(1)])
 
     def _shaped(self, pixels: Tensor) -> Tensor:
         """An image is a clip of one frame. Sizes that the VAE would silently cut are refused."""
-        name, (frame_step, side_step) = type(self.family.pipeline).__name__, self.family.size_steps()
         clips = pixels[:, :, None] if pixels.ndim == 4 else pixels
-        frames, height, width = clips.shape[2:]
-        if frames > 1 and not self.family.is_video:
-            raise ConfigError(f"{name} makes images, and the clips have {frames} frames. Set num_video_frames=1.")
-        if (frames - 1) % frame_step:
-            fewer = frames - (frames - 1) % frame_step
-            raise ConfigError(f"{name} takes clips of {fewer} or {fewer + frame_step} frames, not {frames}.")
-        if height % side_step or width % side_step:
-            raise ConfigError(f"{name} needs sides that are multiples of {side_step}, not {height} x {width}.")
+        if problem := self.family.clip_rules().problem_with(*clips.shape[2:]):
+            raise ConfigError(f"{type(self.family.pipeline).__name__} {problem}")
         return clips if self.family.is_video else clips[:, :, 0]
+
+    # For caches.
+
+    def identity(self, kind: str) -> list[object]:
+        """All that the encodings of this kind depend on, besides their input."""
+        pipeline = self.family.pipeline
+        weights = [(_config_of(module), module.state_dict()) for module in self.modules[kind]]
+        if kind == "text":
+            tokenizers = [part for name, part in pipeline.components.items() if "tokenizer" in name and part]
+            settings: list[object] = [tokenizers, [tokenizer.model_max_length for tokenizer in tokenizers]]
+        else:
+            settings = [repr(pipeline.components.get("image_processor")), pipeline.config.get("expand_timesteps")]
+        return [type(self.family), type(pipeline), weights, settings]
+
+
+def to_unit_range(data: Tensor) -> Tensor:
+    """uint8 pixels mapped to the range from -1 to 1. Other dtypes stay as they are."""
+    return data / 127.5 - 1 if data.dtype == torch.uint8 else data
 
 
 def _config_of(module: Any) -> str:
-    """Without the keys that only say where it was loaded from."""
-    config = module.config.to_dict() if hasattr(module.config, "to_dict") else module.config
+    """The config of a model of diffusers or transformers, without the keys that say where it was loaded from."""
+    config = module.config if isinstance(module.config, dict) else module.config.to_dict()
     return repr(sorted((key, value) for key, value in config.items() if not key.startswith("_")))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pimm.models.builder import MODELS
+from pimm.tasks.diffusion.models.draws import upload
 from pimm.utils.errors import ConfigError
 
 _GROUPS = 8
@@ -122,5 +123,6 @@ class HashedWordEncoder(nn.Module):
         words = [re.findall(r"\w+", caption.lower()) or [""] for caption in captions]
         rows = [[1 + zlib.crc32(word.encode()) % self.buckets for word in row] for row in words]
         length = max(map(len, rows))
-        ids = torch.tensor([row + [0] * (length - len(row)) for row in rows], device=self.embedding.weight.device)
+        ids = torch.tensor([row + [0] * (length - len(row)) for row in rows])
+        ids = upload(ids, self.embedding.weight.device)
         return self.embedding(ids), ids > 0

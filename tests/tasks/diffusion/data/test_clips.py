@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pimm.datasets import tally
-from pimm.tasks.diffusion.data import clips
 from pimm.tasks.diffusion.data.clips import read_clip
+from pimm.tasks.diffusion.data.streams import VideoStream
 from tests.tasks.diffusion.videos import numbered, numbers, write
 
 
@@ -54,8 +54,8 @@ def test_every_start_gives_the_frames_of_a_full_decode(tmp_path, name, options):
 
 def test_a_clip_near_the_end_decodes_little(tmp_path, monkeypatch):
     write(tmp_path / "a.mp4", moving(200), g="10")
-    seen, timed = [], clips._Stream._timed
-    monkeypatch.setattr(clips._Stream, "_timed", lambda *args: (seen.append(1) or pair for pair in timed(*args)))
+    seen, timed = [], VideoStream.decode
+    monkeypatch.setattr(VideoStream, "decode", lambda *args: (seen.append(1) or pair for pair in timed(*args)))
     read_clip("a.mp4", 4, 8, 8, place=0.9)
     assert 4 <= len(seen) < 14
 

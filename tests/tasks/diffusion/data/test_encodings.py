@@ -23,6 +23,7 @@ def files(isolated):
     pipelines.save("wan", "wan")
     write(Path("videos/a.mp4"), pictures(12), prompt="the cat")
     write(Path("videos/b.mp4"), numbered(12), prompt="a dog")
+    write(Path("held/c.mp4"), pictures(5), prompt="a dog")
 
 
 def run(name, cache, bad=0, batch_size=1):
@@ -30,7 +31,7 @@ def run(name, cache, bad=0, batch_size=1):
     return train(
         name,
         model=dict(type="DiffusersDenoiser", pretrained="wan", lora=dict(r=2), condition_dropout=0.5),
-        data=dict(train=clips, val=clips, max_bad_samples=bad),
+        data=dict(train=clips, val=clips | dict(path="held"), max_bad_samples=bad),
         hooks=hooks(dict(type="ValLossComputation", every_n=4, n_sigmas_for_x0_prediction=1)),
         epoch=1,
         batch_size=batch_size,
@@ -53,8 +54,9 @@ def test_encoders_leave_the_device_unless_a_batch_needs_them(monkeypatch):
     """The meta device stands for the host and the CPU for a GPU. Moves are noted, and not made."""
     model = DiffusersDenoiser("wan")
     encoders, moves = model.encoders, []
-    encoders._places = dict.fromkeys(BOTH, torch.device("meta"))
-    for kind, (module,) in encoders.modules.items():
+    encoders._places = encoders._places | dict.fromkeys(BOTH, torch.device("meta"))
+    for kind in BOTH:
+        (module,) = encoders.modules[kind]
         monkeypatch.setattr(module, "to", lambda device, kind=kind: moves.append((kind, device.type)), raising=False)
     dataset = VideoFiles(**CLIPS, cache=BOTH)
     dataset.bind_run(None, model)
@@ -120,7 +122,29 @@ def test_what_cannot_be_cached_is_refused():
 
 def test_a_damaged_file_is_a_bad_sample_as_without_a_cache():
     Path("videos/b.mp4").write_bytes(b"no video")
-    assert run("run", BOTH, bad=2).counters.bad_samples[0].endswith("b.mp4) failed to load.")
+    assert run("run", BOTH, bad=1).counters.bad_samples[0].endswith("b.mp4 failed to load.")
+
+
+def test_a_damaged_entry_is_made_again():
+    model = DiffusersDenoiser("wan")
+    expected = list(bound(model))
+    for number, file in enumerate(Path(".cache/encodings").rglob("*.safetensors")):
+        file.write_bytes(file.read_bytes()[: -5 if number % 2 else 0])
+    dataset = bound(model)
+    torch.testing.assert_close([sample["latents"] for sample in dataset], [sample["latents"] for sample in expected])
+    for file in Path(".cache/encodings").rglob("text*/*/*"):
+        file.write_bytes(file.read_bytes()[:-5] + b"wrong")
+    with pytest.raises(ConfigError, match="Start the job again"):
+        dataset[0]
+    torch.testing.assert_close(bound(model)[0]["text_embeddings"], expected[0]["text_embeddings"])
+
+
+def test_wan_s_first_frame_is_cached_with_the_latents(saved):
+    model = DiffusersDenoiser(saved("wan-channels"))
+    samples = bound(model)[1], VideoFiles(**CLIPS)[1]
+    cached, fresh = (model.get_x0_and_condition(torch.utils.data.default_collate([one])) for one in samples)
+    assert len(cached[1].given) == 2
+    torch.testing.assert_close(cached, fresh, rtol=0, atol=0)
 
 
 def on_ranks(name, cache):
@@ -130,7 +154,7 @@ def on_ranks(name, cache):
 @pytest.mark.slow
 def test_ranks_share_the_work():
     assert_same(run_ranks(2, on_ranks, "cached", BOTH)[0], run_ranks(2, on_ranks, "fresh", [])[0])
-    assert len(list(Path(".cache/encodings").rglob("*.safetensors"))) == 2 + 4
+    assert len(list(Path(".cache/encodings").rglob("*.safetensors"))) == 2 + 4 + 2
 
 
 def test_the_starter_fine_tunes_a_pipeline_and_exports_it():

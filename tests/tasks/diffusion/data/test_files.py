@@ -69,9 +69,9 @@ def test_a_folder_s_metadata_file(folder, caplog):
     ("name", "text", "message"),
     [
         ("a.csv", "clip,caption\na.mp4,x", "no header has a column.*file_key"),
-        ("a.csv", "file,caption\na.mp4,red, round", "line 2 has more cells"),
+        ("a.csv", "caption,file\nred, round,a.mp4", "line 2 has more cells"),
         ("a.csv", "file,caption\nvideos/a.mp4,x", "does not exist. Paths start"),
-        ("a.csv", "file,words\na.mp4,x", "a.mp4 has no prompt"),
+        ("a.csv", "file,words\nlist.mp4,x\na.mp4,x", "list.mp4 has no prompt"),
         ("a.jsonl", '{"file": "a.mp4", "text": "x"}\n{"file": ', "line 2 is not JSON"),
         ("a.jsonl", '{"file": "a.mp4", "text": ["x"]}', "line 1 is a list"),
     ],

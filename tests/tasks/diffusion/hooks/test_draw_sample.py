@@ -9,6 +9,8 @@ from pimm.tasks.diffusion.models.scoring import fixed_noise
 from pimm.utils.errors import ConfigError
 from tests.support import config, hooks, rows, run_ranks, train
 from tests.tasks.diffusion.denoising import Call, Pictures, denoising
+from tests.tasks.diffusion.pipelines import Captioned
+from tests.tasks.diffusion.videos import pictures, write
 
 TILE = 48 + 2  # A 4 x 4 sample enlarged, and the gap before it.
 
@@ -69,6 +71,43 @@ def test_a_video_is_drawn_as_three_frames_and_as_a_file_that_plays(tmp_path):
     assert "x0_pred_mse_reg_video/Sigma0.40000" in rows(tmp_path / "run")[-1]
 
 
+def test_a_run_that_is_shorter_than_the_period_draws_at_its_end(tmp_path):
+    train(tmp_path / "run", **denoising(hooks=hooks(drawing(every_n=50, guidance=[]))))
+    assert [file.name for file in (tmp_path / "run/samples").iterdir()] == ["step_00000002_x0_pred_reg.png"]
+
+
+def pipeline_run(folder, pretrained, data, **arguments):
+    hook = drawing(guidance=[0, 2], num_sampling_step=1, n_sigmas_for_x0_prediction=1, **arguments)
+    model = dict(type="DiffusersDenoiser", pretrained=pretrained, lora=dict(r=2))
+    train(folder, model=model, data=dict(train=data), hooks=hooks(hook), max_iter=1, batch_size=1)
+
+
+def test_prompts_get_a_column_each_and_files_of_any_shape_share_a_grid(tmp_path, saved):
+    write(tmp_path / "files/wide.mp4", pictures(5, 16, 64), prompt="a dog")
+    Image.new("RGB", (32, 32), "blue").save(tmp_path / "files/square.png")
+    data = dict(type="VideoFiles", path="files", height=32, width=32, num_video_frames=5, buckets=True, caption="")
+    pipeline_run(tmp_path / "run", saved("wan"), data | dict(cache="auto"), prompts=["a dog", "the cat", "a dog"])
+    grid = picture(tmp_path / "run", 1, "generated_reg")
+    assert grid.shape == (3 * (32 + 2) + 2, 2 + (32 + 2) + (3 * 64 + 2 + 2), 3)
+    assert grid[-10, 10].tolist() != grid[-10, 40].tolist() == [128, 128, 128]  # The wide clip is less high.
+    first, second, third = np.split(picture(tmp_path / "run", 1, "prompts_reg")[:, :-2], 3, axis=1)
+    assert first.shape == (2 * 66 + 2, 3 * 64 + 4, 3)
+    assert np.array_equal(first, third) and not np.array_equal(first, second)
+
+
+def test_given_frames_have_a_red_border(tmp_path, saved):
+    Image.new("RGB", (8, 8), "blue").save(tmp_path / "first.png")
+    prompts = ["a dog", dict(prompt="a dog", image="first.png")]
+    pipeline_run(tmp_path / "run", saved("cosmos-2.5"), dict(type=Captioned, family="cosmos-2.5"), prompts=prompts)
+
+    def red_corners(kind, column):
+        corners = picture(tmp_path / "run", 1, kind)[2, 2 + 196 * column :: 65][:3]
+        return [corner.tolist() == [255, 0, 0] for corner in corners]
+
+    assert red_corners("generated_reg", 0) == red_corners("x0_pred_reg", 1) == [True, False, False]
+    assert [red_corners("prompts_reg", column) for column in (0, 1)] == [[False] * 3, [True, False, False]]
+
+
 def test_grids_reach_wandb(tmp_path):
     train(tmp_path / "run", **denoising(hooks=hooks(drawing(every_n=2)), use_wandb=True))
     sent = [np.array(Image.open(file)) for file in (tmp_path / "run").glob("wandb/offline-*/files/media/**/*.png")]
@@ -102,6 +141,8 @@ def test_two_ranks_draw_what_one_draws(tmp_path):
         (denoising(hooks=[drawing(guidance=[], do_x0_prediction=False)]), "nothing to draw"),
         (denoising(hooks=[drawing(guidance="3")]), "list of numbers"),
         (denoising(hooks=[drawing(is_ema=True)]), "ModelEMA"),
+        (denoising(hooks=[drawing(prompts=["a cat"])]), "takes no text"),
+        (denoising(hooks=[drawing(prompts=[dict(text="a cat")])]), "must be a text, or dict"),
     ],
 )
 def test_mistakes_show_at_start_up(tmp_path, changes, message):

@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 import torch
 from PIL import Image
@@ -248,12 +246,6 @@ def test_mistakes_show_at_start_up(tmp_path, own, message):
     with pytest.raises(ConfigError, match=message):
         build_trainer(config(tmp_path / "run", data=data, hooks=hooks(*own)))
     assert not (tmp_path / "run").exists()
-
-
-def test_a_period_longer_than_the_run_is_reported(tmp_path, caplog):
-    with caplog.at_level(logging.WARNING, "pimm"):
-        train(tmp_path / "run", **denoising(hooks=hooks(validation(every_n=50))))
-    assert "every 50 steps, so never in this run of 2" in caplog.text
 
 
 def test_a_unet_of_diffusers_trains_and_is_scored_and_drawn(tmp_path):

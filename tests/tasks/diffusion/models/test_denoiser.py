@@ -4,6 +4,7 @@ from torch import nn
 
 from pimm.models import build_model
 from pimm.models.diffusion import PreconditionedDenoiser, heun_sample
+from pimm.tasks.diffusion.models.draws import SampleDraws
 from pimm.tasks.diffusion.models.protocol import validation_sigmas
 from pimm.utils.errors import ConfigError
 
@@ -40,9 +41,10 @@ def test_the_loss_follows_the_papers_formulas(scaling):
     torch.manual_seed(0)
     loss = PreconditionedDenoiser(Spy(), scaling)(dict(image=image))["loss"]
     torch.manual_seed(0)
-    sigma = (torch.randn(6) * 1.2 - 1.2).exp().reshape(6, 1, 1, 1)
+    draws = SampleDraws(6)
+    sigma = (draws.normal("noise level") * 1.2 - 1.2).exp().float().reshape(6, 1, 1, 1)
     x0 = image / 127.5 - 1
-    x = x0 + sigma * torch.randn_like(x0)
+    x = x0 + sigma * draws.noise(x0)
     c_skip, c_out, c_in, c_noise, weight = table(scaling, sigma)
     torch.testing.assert_close(loss, (weight * (c_skip * x + c_out * ((c_in * x).sin() + c_noise) - x0) ** 2).mean())
 
