@@ -13,24 +13,25 @@ from pimm.datasets.builder import COLLATES
 Collate = Callable[[list[Any]], Any]
 
 
-def is_offset_key(key: Any) -> bool:
+def is_offset_key(key: object) -> bool:
     """Whether `key` names cumulative ends, such as [120, 200, 500] for sizes 120, 80 and 300."""
     return isinstance(key, str) and "offset" in key
 
 
-def is_cloud(sample: Any) -> bool:
+def is_cloud(sample: object) -> bool:
     """Whether it has an `offset` or, as views of a cloud do, a pair such as `global_coord` and `global_offset`."""
     if not isinstance(sample, Mapping):
         return False
     return "offset" in sample or any(is_offset_key(key) and key.replace("offset", "coord") in sample for key in sample)
 
 
-def natural_length(sample: Any) -> int | None:
+def natural_length(sample: object) -> int | None:
     """The points of a cloud, or the tokens of a dict of them. None for anything else."""
-    keys = list(sample) if isinstance(sample, Mapping) else []
-    if "offset" in keys:
+    if not isinstance(sample, Mapping):
+        return None
+    if "offset" in sample:
         return int(np.ravel(np.asarray(sample["offset"]))[-1])
-    return next((len(sample[key]) for key in ("tokens", "input_ids", "coord") if key in keys), None)
+    return next((len(sample[key]) for key in ("tokens", "input_ids", "coord") if key in sample), None)
 
 
 def join_offsets(offsets: Sequence[Any]) -> torch.Tensor:
@@ -38,8 +39,10 @@ def join_offsets(offsets: Sequence[Any]) -> torch.Tensor:
     ends: list[int] = []
     for offset in offsets:
         start = ends[-1] if ends else 0
-        own = offset.tolist() if hasattr(offset, "tolist") else offset
-        ends += [start + end for end in own] if isinstance(own, list | tuple) else [start + own]
+        part = offset.tolist() if isinstance(offset, torch.Tensor | np.ndarray | np.generic) else offset
+        if not isinstance(part, list | tuple):
+            part = [part]
+        ends += [start + end for end in part]
     return torch.tensor(ends, dtype=torch.int64)
 
 
@@ -55,12 +58,7 @@ def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
             values = _pad_images(values)
         return _join_tensors(values, concatenate, path)
     if isinstance(first, Mapping):
-        return {
-            key: join_offsets(column)
-            if concatenate and is_offset_key(key) and holds_integers(column[0])
-            else _join(column, concatenate, f"{path}{key}.")
-            for key, column in _columns(values, path).items()
-        }
+        return {key: _join_column(key, column, concatenate, path) for key, column in _columns(values, path).items()}
     if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
         return _join_tensors([torch.from_numpy(np.array(value, order="C")) for value in values], concatenate, path)
     if isinstance(first, numbers.Number):
@@ -68,6 +66,12 @@ def _join(values: Sequence[Any], concatenate: bool, path: str) -> Any:
     if isinstance(first, tuple) and all(len(value) == len(first) for value in values):
         return tuple(_join(column, concatenate, path) for column in zip(*values, strict=True))
     return list(values)
+
+
+def _join_column(key: object, values: Sequence[Any], concatenate: bool, path: str) -> Any:
+    if concatenate and is_offset_key(key) and holds_integers(values[0]):
+        return join_offsets(values)
+    return _join(values, concatenate, f"{path}{key}.")
 
 
 def _pad_images(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -116,4 +120,5 @@ def build_collate(cfg: Any, dataset: Any) -> Collate:
     target = COLLATES.resolve(cfg.get("type"))
     if isinstance(target, type):
         return COLLATES.build(cfg, where="data.collate")
-    return partial(target, **{key: cfg[key] for key in cfg if key != "type"})
+    arguments = {key: cfg[key] for key in cfg if key != "type"}
+    return partial(target, **arguments) if arguments else target  # An object keeps the methods that packing asks for.

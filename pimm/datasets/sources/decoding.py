@@ -33,7 +33,7 @@ _sizes_only = ContextVar("sizes_only", default=False)
 
 @dataclass(frozen=True)
 class Limits:
-    """Input past these is refused before memory or time is spent on it."""
+    """The largest input that is read. Anything past it is refused before memory or time is spent on it."""
 
     max_member_bytes: int = 2**30
     max_pixels: int = 150_000_000
@@ -42,18 +42,19 @@ class Limits:
     max_text_characters: int = 2_000_000
 
     @classmethod
-    def from_config(cls, value: Any) -> "Limits":
+    def from_config(cls, value: "Limits | Mapping[str, int] | None") -> "Limits":
+        if value is None:
+            return cls()
         if isinstance(value, Limits):
             return value
-        if not isinstance(value, Mapping | None):
+        if not isinstance(value, Mapping):
             raise ConfigError(f"limits={value!r} must be a dict, such as dict(max_pixels=10**7).")
-        problems = argument_problems(cls, value or {})
-        problems = problems or [
-            f"{key}={limit} must be at least 1." for key, limit in (value or {}).items() if limit < 1
-        ]
-        if problems:
+        if problems := argument_problems(cls, value):
             raise ConfigError(f"limits: {problems[0]}")
-        return cls(**value or {})
+        for key, limit in value.items():
+            if limit < 1:
+                raise ConfigError(f"limits: {key}={limit} must be at least 1.")
+        return cls(**value)
 
     def check_pixels(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:
@@ -68,7 +69,7 @@ class Limits:
         if size > self.max_record_bytes:
             raise ValueError(f"the record has {size} bytes, above limits.max_record_bytes={self.max_record_bytes}")
 
-    def check_text(self, sample: Any) -> None:
+    def check_text(self, sample: object) -> None:
         """Tokenising takes some hundred bytes for each character, so a sample's text has a limit of its own."""
         if (size := _characters(sample)) > self.max_text_characters:
             raise ValueError(
@@ -76,13 +77,14 @@ class Limits:
             )
 
 
-def _characters(value: Any) -> int:
+def _characters(value: object) -> int:
     if isinstance(value, str):
         return len(value)
     if is_dataclass(value):
         value = vars(value)
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return sum(map(_characters, parts))
+    if isinstance(value, dict):
+        value = list(value.values())
+    return sum(map(_characters, value)) if isinstance(value, list) else 0
 
 
 def decode_part(part: str, data: bytes, limits: Limits, allow_pickle: bool = False) -> Any:
@@ -106,7 +108,9 @@ def decode_part(part: str, data: bytes, limits: Limits, allow_pickle: bool = Fal
             return {n.removesuffix(".npy"): _decode_array(archive.read(n), allow_pickle) for n in archive.namelist()}
     if allow_pickle and extension in ("pth", "pt"):
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
-    return pickle.loads(data) if allow_pickle and is_pickle(part) else data
+    if allow_pickle and is_pickle(part):
+        return pickle.loads(data)
+    return data
 
 
 def is_pickle(part: str) -> bool:
@@ -114,7 +118,8 @@ def is_pickle(part: str) -> bool:
 
 
 def _decode_array(data: bytes, allow_pickle: bool) -> np.ndarray:
-    file, npy = io.BytesIO(data), np.lib.format
+    file = io.BytesIO(data)
+    npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
     if not dtype.hasobject and np.prod(shape, dtype=object) * dtype.itemsize > len(data):
@@ -124,6 +129,7 @@ def _decode_array(data: bytes, allow_pickle: bool) -> np.ndarray:
 
 
 def decode_json(text: str, limits: Limits) -> Any:
+    """`json.loads`, after a check of the depth, since deep nesting would exhaust the parser's stack."""
     if len(text) > limits.max_json_depth and text.count("[") + text.count("{") > limits.max_json_depth:
         outside_strings = "".join(_ESCAPE.sub("", text).split('"')[::2]).encode(errors="replace")
         brackets = outside_strings.translate(None, bytes(set(range(256)) - set(b"[]{}")))

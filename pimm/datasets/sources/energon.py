@@ -3,6 +3,7 @@
 import logging
 import os
 import runpy
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,21 +22,28 @@ logger = logging.getLogger("pimm")
 
 @DATASETS.register_module()
 class EnergonDataset(ShardSource):
-    """`path` is a folder with `.nv-meta`, or a metadataset's YAML file.
+    """A dataset or metadataset that was prepared for Megatron-Energon.
 
-    Training draws from a blend by its weights. By index, as in validation, its datasets come one after another.
-    Samples of a type that pimm lacks are dicts of their fields, unless `sample_type` gives a class.
-    `trust_code` runs a dataset's `sample_loader` file, and `allow_pickle` decodes `pkl` and `pth` parts.
+    Training draws from a blend by its weights. By index, as in validation, its datasets come one after another. It also
+    takes `encoder`, `transform`, `shuffle_block` and `shuffle_window`, as `WebDatasetShards` does.
+
+    Args:
+        path: A folder with `.nv-meta`, or a metadataset's YAML file.
+        split: The part of `split.yaml` or of the metadataset to read.
+        sample_type: The class of the samples, for a type that pimm lacks. Without it those are dicts of their fields.
+        trust_code: Whether to run a dataset's `sample_loader` file.
+        allow_pickle: Whether to decode `pkl` and `pth` parts, which can run code.
+        limits: A dict that changes the limits on a member's and an image's size.
     """
 
     def __init__(
         self,
         path: str,
         split: str = "train",
-        sample_type: Any = None,
+        sample_type: str | type | None = None,
         trust_code: bool = False,
         allow_pickle: bool = False,
-        limits: Any = None,
+        limits: Mapping[str, int] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -83,7 +91,8 @@ class _ScriptLoader:
 
     def __init__(self, target: str) -> None:
         file, _, name = target.partition(".py:")
-        self.file, self.name = (f"{file}.py", name) if name else (target, "sample_loader")
+        self.file = f"{file}.py" if name else target
+        self.name = name or "sample_loader"
         if is_url(self.file) and (script := as_path(self.file)).is_file():
             self.file = cached_copy(self.file, "py", lambda copy: copy.write(script.read_bytes()))
         if not os.path.isfile(self.file) or self.name not in self._names():
@@ -106,24 +115,32 @@ def _parts(leaf: Leaf, builder: SampleBuilder) -> list[ShardPart]:
     choices = [meta / ".info.json", meta / ".info.yaml"]
     info = next((choice for choice in choices if choice.exists()), choices[0])
     counts = entry_of(read_mapping(info), "shard_counts", dict, info)
-    file = meta / leaf.split_config
-    splits = read_mapping(file)
-    listed = _names(entry_of(entry_of(splits, "split_parts", dict, file), leaf.split_part, list, file), file)
-    excluded = set(_names(entry_of(splits, "exclude", list, file) if splits.get("exclude") else [], file))
-    names = [name for name in listed if name not in excluded]
+    names, excluded = _split(leaf)
     with_exclusions = {name[:at] for name in excluded for at, character in enumerate(name) if character == "/"}
-    for folder in {join(leaf.path, name).parent for name in names} if is_url(leaf.path) else ():
-        list_files(folder)  # One request tells the sizes and versions of a thousand shards.
+    if is_url(leaf.path):
+        for folder in {join(leaf.path, name).parent for name in names}:
+            list_files(folder)  # One request tells the sizes and versions of a thousand shards.
     shards = index_shards([absolute(join(leaf.path, name)) for name in names])
     totals = [_count(name, shard, counts, info) for name, shard in zip(names, shards, strict=True)]
-    kept, parts, start = take_subsets(leaf.subsets, sum(totals)), [], 0
+    kept = take_subsets(leaf.subsets, sum(totals))
+    parts = []
+    start = 0
     for name, shard, total in zip(names, shards, totals, strict=True):
-        numbers: Any = range(total)[max(kept.start - start, 0) : max(kept.stop - start, 0)]
+        numbers: Sequence[int] = range(total)[max(kept.start - start, 0) : max(kept.stop - start, 0)]
         if name in with_exclusions:
             numbers = [number for number in numbers if f"{name}/{sample_key(shard, number)}" not in excluded]
         parts.append(ShardPart(shard, numbers, builder))
         start += total
     return parts
+
+
+def _split(leaf: Leaf) -> tuple[list[str], set[str]]:
+    """The shards of the leaf's split, and the shards and samples that are excluded."""
+    file = leaf.path / ".nv-meta" / leaf.split_config
+    splits = read_mapping(file)
+    listed = entry_of(entry_of(splits, "split_parts", dict, file), leaf.split_part, list, file)
+    excluded = set(_names(entry_of(splits, "exclude", list, file), file)) if splits.get("exclude") else set()
+    return [name for name in _names(listed, file) if name not in excluded], excluded
 
 
 def _count(name: str, shard: Shard, counts: dict[str, Any], info: AnyPath) -> int:

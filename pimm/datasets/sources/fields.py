@@ -3,7 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pimm.datasets.builder import SAMPLE_TYPES
 from pimm.datasets.sources.decoding import IMAGE_EXTENSIONS, Limits, decode_part, is_pickle
@@ -14,6 +14,13 @@ _ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 _OPTIONAL = {"ConversationSample": ("images",), "VQASample": ("image",)}
 
 _Options = list[tuple[str, list[str]]]  # Alternatives, each a part and then the keys to follow within it.
+
+
+class _Field(NamedTuple):
+    """Where a field's value lies. A field that `is_list` has one value for each of its `rules`."""
+
+    is_list: bool
+    rules: list[_Options]
 
 
 def resolve_sample_type(kind: Any) -> Any:
@@ -30,23 +37,26 @@ def resolve_sample_type(kind: Any) -> Any:
 
 
 class SampleBuilder:
-    """Without `sample_type`, samples are dicts. Without `field_map` or `loader`, their fields are the parts.
+    """Makes a sample from its parts.
 
+    Without `sample_type`, samples are dicts. Without `field_map` or `loader`, their fields are the parts.
     A field maps to `jpg`, to `json[qa][0][q]`, to `jpg,png` for the first that exists, or to a list of those.
     `loader` takes the dict of all parts and returns the fields.
     """
 
     def __init__(
         self,
-        sample_type: Any = None,
+        sample_type: str | type | None = None,
         field_map: Mapping[str, Any] | None = None,
         loader: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
-        limits: Any = None,
+        limits: Limits | Mapping[str, int] | None = None,
         allow_pickle: bool = False,
     ) -> None:
-        self.sample_type, self.loader = resolve_sample_type(sample_type), loader
-        self.limits, self.allow_pickle = Limits.from_config(limits), allow_pickle
-        self.fields: dict[str, Any] | None = None
+        self.sample_type = resolve_sample_type(sample_type)
+        self.loader = loader
+        self.limits = Limits.from_config(limits)
+        self.allow_pickle = allow_pickle
+        self.fields: dict[str, _Field] | None = None
         self.parts: frozenset[str] | None = None
         self._optional = _OPTIONAL.get(getattr(self.sample_type, "__name__", ""), ())
         if field_map is None:
@@ -57,10 +67,9 @@ class SampleBuilder:
             raise ConfigError(f"field_map={field_map!r} must be a dict, such as dict(image='jpg', caption='txt').")
         if self.sample_type and (problems := argument_problems(self.sample_type, dict(field_map), ["__key__"])):
             raise ConfigError(f"field_map does not fit {self.sample_type.__name__}: {problems[0]}")
-        lists = {name: rule if isinstance(rule, list | tuple) else [rule] for name, rule in field_map.items()}
-        parsed = {name: [_parse(name, text) for text in texts] for name, texts in lists.items()}
-        self.fields = {name: (isinstance(field_map[name], list | tuple), rules) for name, rules in parsed.items()}
-        self.parts = frozenset(path[0] for rules in parsed.values() for options in rules for path in options)
+        self.fields = {name: _parse_field(name, rule) for name, rule in field_map.items()}
+        rules = (options for field in self.fields.values() for options in field.rules)
+        self.parts = frozenset(part for options in rules for part, _ in options)
         if not allow_pickle and (pickles := sorted(filter(is_pickle, self.parts))):
             raise ConfigError(f"loading the part {pickles[0]} can run code. If you trust it, set allow_pickle=True.")
 
@@ -75,26 +84,38 @@ class SampleBuilder:
                     raise ValueError(f"part {part}: {error}") from error
             return decoded[part]
 
-        if self.fields is None:
-            fields: Any = {"__key__": key, **{part: decode(part) for part in parts}}
-            fields = {"__key__": key, **self.loader(fields)} if self.loader else fields
+        fields: dict[str, Any] = {"__key__": key}
+        if self.fields is not None:
+            fields |= self._mapped(self.fields, parts, decode)
+        elif self.loader is not None:
+            fields |= self.loader(fields | {part: decode(part) for part in parts})
         else:
-            fields = {"__key__": key}
-            for name, (is_list, rules) in self.fields.items():
-                if name in self._optional and not _has_image(parts) and _has_image(part for part, _ in rules[0]):
-                    continue  # Text alone, among samples that have images.
-                if is_list:
-                    fields[name] = [_look_up(name, options, parts, decode) for options in rules]
-                else:
-                    fields[name] = _look_up(name, rules[0], parts, decode)
+            fields |= {part: decode(part) for part in parts}
         return fields if self.sample_type is None else self.sample_type(**fields)
+
+    def _mapped(
+        self, fields: Mapping[str, _Field], parts: Mapping[str, bytes], decode: Callable[[str], Any]
+    ) -> dict[str, Any]:
+        values = {}
+        for name, (is_list, rules) in fields.items():
+            if name in self._optional and not _has_image(parts) and _has_image(part for part, _ in rules[0]):
+                continue  # Text alone, among samples that have images.
+            found = [_look_up(name, options, parts, decode) for options in rules]
+            values[name] = found if is_list else found[0]
+        return values
 
 
 def _has_image(parts: Iterable[str]) -> bool:
     return any(part.rpartition(".")[2] in IMAGE_EXTENSIONS for part in parts)
 
 
-def _parse(name: str, text: Any) -> _Options:
+def _parse_field(name: str, rule: object) -> _Field:
+    if isinstance(rule, list | tuple):
+        return _Field(True, [_parse(name, text) for text in rule])
+    return _Field(False, [_parse(name, rule)])
+
+
+def _parse(name: str, text: object) -> _Options:
     options = []
     for option in text.split(",") if isinstance(text, str) else [""]:
         if not (match := _ACCESS.fullmatch(option.strip())):

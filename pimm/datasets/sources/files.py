@@ -8,21 +8,33 @@ import logging
 import lzma
 import os
 import re
-import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pimm.datasets.sources.decoding import IMAGE_EXTENSIONS
-from pimm.utils.errors import ConfigError
-from pimm.utils.fs import RemotePath, absolute, as_path, file_stamp, is_url, open_file, remote
+from pimm.utils.errors import ConfigError, some
+from pimm.utils.fs import (
+    RemotePath,
+    absolute,
+    as_path,
+    file_stamp,
+    is_url,
+    open_file,
+    remote,
+    replacing,
+    write_atomically,
+)
 from pimm.utils.fs.cache import cache_dir, carry
 
 logger = logging.getLogger("pimm")
+
+#: A file, a folder, a brace or glob pattern, or a list of those.
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _MAX_NAMES = 10**6
 _COPY_VERSION = 1
@@ -46,7 +58,7 @@ def expand_braces(pattern: str) -> list[str]:
     return names
 
 
-def find_files(patterns: Any, extensions: tuple[str, ...], argument: str) -> list[str]:
+def find_files(patterns: Paths, extensions: tuple[str, ...], argument: str) -> list[str]:
     """Absolute paths or URLs, in the order given. A folder stands for the files in it that have one of `extensions`."""
     entries: Iterable[Any] = patterns if isinstance(patterns, list | tuple) else [patterns]
     paths: list[str] = []
@@ -56,7 +68,8 @@ def find_files(patterns: Any, extensions: tuple[str, ...], argument: str) -> lis
         pattern = os.path.expanduser(entry)
         names = [pattern] if os.path.exists(pattern) else expand_braces(pattern)
         search = partial(_search, extensions=extensions, argument=argument)
-        for name, found in zip(names, (remote.concurrently if is_url(pattern) else map)(search, names), strict=True):
+        results = remote.concurrently(search, names) if is_url(pattern) else map(search, names)
+        for name, found in zip(names, results, strict=True):
             if not found:
                 kinds = " or ".join(kind for kind in extensions if kind.count(".") == 1 and kind != ".tgz")
                 raise ConfigError(f"{argument}: found no {kinds} file at {absolute(name)}.")
@@ -67,15 +80,18 @@ def find_files(patterns: Any, extensions: tuple[str, ...], argument: str) -> lis
 
 
 def _search(name: str, extensions: tuple[str, ...], argument: str) -> list[str]:
-    if not isinstance(path := as_path(name), RemotePath):
+    path = as_path(name)
+    if not isinstance(path, RemotePath):
         if not os.path.isdir(name):
             return _matching(name)
-        return _in_folder(name, {own: os.path.isdir(f"{name}/{own}") for own in os.listdir(name)}, extensions, argument)
-    if (entry := path.entry()) is None:
+        is_folder = {child: os.path.isdir(os.path.join(name, child)) for child in os.listdir(name)}
+        return _in_folder(name, is_folder, extensions, argument)
+    entry = path.entry()
+    if entry is None:
         return _matching_remote(path.url)
     if not entry.is_folder:
         return [path.url]
-    is_folder = {RemotePath(own.url).name: own.is_folder for own in path.entries()}
+    is_folder = {RemotePath(child.url).name: child.is_folder for child in path.entries()}
     return _in_folder(path.url, is_folder, extensions, argument)
 
 
@@ -108,40 +124,50 @@ def _in_folder(folder: str, is_folder: dict[str, bool], extensions: tuple[str, .
         taken = [name for name in taken if name not in twins]
         expected -= set(twins)
     if others := [name for name in names if name not in expected]:
-        files = [name for name in others if "." in name and name.lower().rpartition(".")[2] not in IMAGE_EXTENSIONS]
-        shown = list(dict.fromkeys([*files, *others]))[:10]
-        more = f" and {len(others) - len(shown)} more" if len(others) > len(shown) else ""
-        message = f"{argument}: of {folder}, these are not read as samples: {', '.join(shown)}{more}."
-        logger.log(logging.WARNING if files else logging.INFO, message)
+        _report_unread(folder, others, argument)
     return [os.path.join(folder, name) for name in taken]
 
 
+def _report_unread(folder: str, names: list[str], argument: str) -> None:
+    """Images and subfolders are usual beside samples. Any other file gets a warning, and is named first."""
+    files = [name for name in names if "." in name and name.lower().rpartition(".")[2] not in IMAGE_EXTENSIONS]
+    shown = some(list(dict.fromkeys([*files, *names])), limit=10)
+    level = logging.WARNING if files else logging.INFO
+    logger.log(level, f"{argument}: of {folder}, these are not read as samples: {shown}.")
+
+
 def cached_copy(path: str, kind: str, write: Callable[[BinaryIO], object]) -> str:
-    """The file that `write` makes of `path`. It is made once, and again when `path` changes."""
-    digest = hashlib.blake2b(ascii((path, file_stamp(path))).encode(), digest_size=16).hexdigest()
-    copy = cache_dir("copies", f"{digest}.v{_COPY_VERSION}.{kind}")
-    if not copy.exists():
-        scratch = copy.with_name(f".{copy.name}.{secrets.token_hex(4)}")
-        try:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with open(scratch, "wb") as file:
-                    write(file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                scratch.replace(copy)
-            finally:
-                scratch.unlink(missing_ok=True)
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            remedy = " Set PIMM_CACHE to a folder with room." if getattr(error, "errno", None) else ""
-            raise ConfigError(f"cannot unpack {path} into {copy.parent}: {error}.{remedy}") from error
+    """The file that `write` makes of `path`. It is made once, and again when `path` changes or the copy is damaged."""
+    copy = cache_dir("copies", f"{version_digest(path)}.v{_COPY_VERSION}.{kind}")
+    size_file = copy.with_name(f"{copy.name}.size")
+    if _is_whole(copy, size_file):
+        return str(copy)
+    try:
+        with replacing(copy) as scratch, open(scratch, "wb") as file:
+            write(file)
+        write_atomically(size_file, str(copy.stat().st_size).encode())
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        remedy = " Set PIMM_CACHE to a folder with room." if getattr(error, "errno", None) else ""
+        raise ConfigError(f"cannot unpack {path} into {copy.parent}: {error}.{remedy}") from error
     return str(copy)
+
+
+def _is_whole(copy: Path, size_file: Path) -> bool:
+    try:
+        return size_file.read_bytes() == str(copy.stat().st_size).encode()
+    except OSError:
+        return False
+
+
+def version_digest(path: str) -> str:
+    """A name for what is cached of the file as it is now."""
+    return hashlib.blake2b(ascii((path, file_stamp(path))).encode(), digest_size=16).hexdigest()
 
 
 def remote_index(url: str, kind: str) -> Path:
     """Where the index of this version of a remote file is cached. A run at a URL takes it along."""
-    digest = hashlib.blake2b(ascii((url, file_stamp(url))).encode(), digest_size=16).hexdigest()
-    carry(path := cache_dir("indexes", f"{digest}.{kind}"))
+    path = cache_dir("indexes", f"{version_digest(url)}.{kind}")
+    carry(path)
     return path
 
 
@@ -154,9 +180,11 @@ def unpacked(path: str) -> str:
     if kind := next((name for magic, name in _NOT_READ.items() if start.startswith(magic)), None):
         raise ConfigError(f"{path} is compressed with {kind}. Unpack it, or compress it with gzip, bzip2 or xz.")
     opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
+    if opener is None:
+        return path
 
     def write(copy: BinaryIO) -> None:
-        with open_file(path) as packed, opener(packed, "rb") as source:  # type: ignore[misc]
+        with open_file(path) as packed, opener(packed, "rb") as source:
             shutil.copyfileobj(source, copy, 2**20)
 
-    return path if opener is None else cached_copy(path, "unpacked", write)
+    return cached_copy(path, "unpacked", write)

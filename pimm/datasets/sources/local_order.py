@@ -33,7 +33,10 @@ class LocalOrder:
     """
 
     def __init__(self, sizes: Sequence[int], draws: Sequence[int], seed: int, block: int, window: int) -> None:
-        self.sizes, self.draws, self.seed, self.block = list(sizes), list(draws), seed, block
+        self.sizes = list(sizes)
+        self.draws = list(draws)
+        self.seed = seed
+        self.block = block
         self.windows = max(-(-sum(draws) // window), 1)
         self._held = (-1, 0, np.empty(0, dtype=np.int64))
 
@@ -47,7 +50,8 @@ class LocalOrder:
             held_epoch, first, indices = self._held
             if held_epoch != epoch or not first <= start < first + len(indices):
                 window = bisect_right(range(self.windows), start, key=self._start_of) - 1
-                first, indices = self._start_of(window), self._window(epoch, window)
+                first = self._start_of(window)
+                indices = self._window(epoch, window)
                 self._held = (epoch, first, indices)
             slots += indices[start - first : stop - first].tolist()
             start = first + len(indices)
@@ -57,13 +61,13 @@ class LocalOrder:
         return sum(draws * window // self.windows for draws in self.draws)
 
     def _window(self, epoch: int, window: int) -> np.ndarray:
-        parts, offset = [], 0
+        parts = []
+        offset = 0
         for source, (size, draws) in enumerate(zip(self.sizes, self.draws, strict=True)):
             turns = np.arange(draws * window // self.windows, draws * (window + 1) // self.windows)
             if len(turns):
-                parts.append(
-                    offset + self._samples(turns, size, draws, derive_seed(self.seed, "blocks", epoch, source))
-                )
+                seed = derive_seed(self.seed, "blocks", epoch, source)
+                parts.append(offset + self._samples(turns, size, draws, seed))
             offset += size
         indices = np.concatenate(parts)
         return indices[permutation(len(indices), derive_seed(self.seed, "window", epoch, window))]

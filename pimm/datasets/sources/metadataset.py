@@ -81,7 +81,13 @@ def _walk(node: Any, leaf: Leaf, file: AnyPath, parents: tuple[AnyPath, ...]) ->
     kind = next((key for key in _BLENDS if key in node), None)
     if kind is None:
         return find_leaves(replace(leaf, path=join(file.parent, entry_of(node, "path", str, file))), parents)
-    name, other = ("repetitions", "weight") if kind == "blend_epochized" else ("weight", "repetitions")
+    return _walk_blend(node, kind, leaf, file, parents)
+
+
+def _walk_blend(node: dict[str, Any], kind: str, leaf: Leaf, file: AnyPath, parents: tuple[AnyPath, ...]) -> list[Leaf]:
+    """The leaves of the blend `node[kind]`. Weights are normalised at each level, and repetitions multiply."""
+    name = "repetitions" if kind == "blend_epochized" else "weight"
+    other = "weight" if kind == "blend_epochized" else "repetitions"
     entries = entry_of(node, kind, list, file)
     if getattr(leaf, other) is not None or any(isinstance(entry, dict) and other in entry for entry in entries):
         raise ConfigError(f"{file} mixes weights with repetitions. Use blend or blend_epochized throughout.")
@@ -91,10 +97,14 @@ def _walk(node: Any, leaf: Leaf, file: AnyPath, parents: tuple[AnyPath, ...]) ->
     if not any(shares):
         raise ConfigError(f"{file}: {kind} needs an entry whose {name} is above 0.")
     outer = getattr(leaf, name)
-    scale = (1 if outer is None else outer) / (sum(shares) if name == "weight" else 1)
-    inner: list[dict[str, Any]] = [{name: scale * share} for share in shares]
-    pairs = zip(entries, inner, strict=True)
-    return [found for entry, share in pairs for found in _walk(entry, replace(leaf, **share), file, parents)]
+    scale = 1 if outer is None else outer
+    if name == "weight":
+        scale /= sum(shares)
+    leaves = []
+    for entry, share in zip(entries, shares, strict=True):
+        setting: dict[str, Any] = {name: scale * share}
+        leaves += _walk(entry, replace(leaf, **setting), file, parents)
+    return leaves
 
 
 def _share(entry: Any, name: str, file: AnyPath) -> float:
@@ -124,4 +134,7 @@ def take_subsets(subsets: tuple[Any, ...], size: int) -> range:
 def _bound(value: Any, size: int) -> int:
     if isinstance(value, int):
         return value
-    return size if value.strip() == "end" else int(size * (float(value[: value.index("%")]) / 100))
+    if value.strip() == "end":
+        return size
+    percent = float(value[: value.index("%")])
+    return int(size * (percent / 100))

@@ -6,7 +6,6 @@ Where the members of a sample lie apart, its offsets are those of the runs of me
 `_SCATTERED` and by the sample of each run.
 """
 
-import hashlib
 import logging
 import os
 import resource
@@ -20,7 +19,7 @@ import numpy as np
 
 from pimm.datasets.sources import tar
 from pimm.datasets.sources.decoding import Limits
-from pimm.datasets.sources.files import remote_index, unpacked
+from pimm.datasets.sources.files import remote_index, unpacked, version_digest
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import Span, as_path, file_stamp, is_url, remote_file
 from pimm.utils.fs.blocks import RemoteFile
@@ -35,7 +34,7 @@ _ONE_READ_BYTES = 2**24
 
 
 class Shard(NamedTuple):
-    """`offsets` is the index file or, where none could be written, its content. `stamp` is size and version."""
+    """An indexed shard. `offsets` is the index file or, where none could be written, its content."""
 
     path: str
     stamp: tuple[int, int | str]
@@ -48,7 +47,8 @@ class _Index:
 
     def __init__(self, entries: np.ndarray) -> None:
         split = int(np.argmax(entries == _SCATTERED)) or len(entries)
-        self.offsets, owners = entries[:split], entries[split + 1 :].astype(np.int64)
+        self.offsets = entries[:split]
+        owners = entries[split + 1 :].astype(np.int64)
         self.is_whole = split == len(entries) or len(owners) == split - 1
         self._runs = np.argsort(owners, kind="stable")
         self._firsts = np.concatenate([[0], np.unique(owners, return_counts=True)[1].cumsum()])
@@ -62,7 +62,7 @@ class _Index:
 
 
 class _File:
-    """Reads by offset, so forked workers and threads can share it. Closes once nothing refers to it."""
+    """A file that is read by offset, so forked workers and threads can share it. It closes when no longer used."""
 
     def __init__(self, path: str) -> None:
         self.descriptor = -1
@@ -84,11 +84,10 @@ def index_shard(path: str) -> Shard:
     """Find or build the index of the shard at an absolute `path` or a URL."""
     if is_url(path):
         return _index_remote(path)
-    if not os.path.isfile(path):
+    stamp = file_stamp(path)
+    if stamp is None or not os.path.isfile(path):
         raise ConfigError(f"there is no shard {path}.")
-    status = os.stat(path)
-    stamp = (status.st_size, status.st_mtime_ns)
-    digest = hashlib.blake2b(ascii((path, stamp)).encode(), digest_size=16).hexdigest()
+    digest = version_digest(path)
     cached = cache_dir("shards", digest[:2], f"{digest}.v{_INDEX_VERSION}.idx")
     file = _File(unpacked(path))
     for place in (str(cached), f"{path}.idx"):
@@ -156,7 +155,8 @@ def _read_index(index: str | bytes) -> _Index | None:
 
 def _fits(index: _Index, file: _File | RemoteFile) -> bool:
     """Whether the offsets rise, and end where the shard's samples do. A rewritten shard's index does not."""
-    offsets, end = index.offsets, int(index.offsets[-1])
+    offsets = index.offsets
+    end = int(offsets[-1])
     if not index.is_whole or end > file.size or (offsets[1:] < offsets[:-1]).any():
         return False
     rest = tar.members(file.read, end, file.size)
@@ -203,8 +203,10 @@ def read_sample(
     shard: Shard, number: int, limits: Limits, wanted: Collection[str] | None = None
 ) -> tuple[str, dict[str, bytes]]:
     """The key of a sample, and the bytes of its parts: all, or the `wanted` ones with the others empty."""
-    file, stretches = _open(shard), _index_of(shard).stretches(number)
-    key, parts = None, {}
+    file = _open(shard)
+    stretches = _index_of(shard).stretches(number)
+    key = None
+    parts = {}
     for member, read in (entry for start, stop in stretches for entry in _members(file, start, stop)):
         names = tar.split_name(member.name)
         if member.is_damaged or (names and member.problem):
@@ -216,9 +218,10 @@ def read_sample(
         key, part = names
         if part in parts:
             raise ValueError(f"it has the part {part} twice")
+        parts[part] = b""
         if wanted is None or part in wanted:
             limits.check_size(member.size, member.name)
-        parts[part] = read(member.data, member.size) if wanted is None or part in wanted else b""
+            parts[part] = read(member.data, member.size)
     if key is None:
         start, stop = stretches[0]
         raise ValueError("the shard is cut short: it has no end mark" if start == stop else "it holds no file")

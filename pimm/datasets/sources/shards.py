@@ -1,11 +1,11 @@
 """WebDataset shards as an indexed dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.sources.fields import SampleBuilder
-from pimm.datasets.sources.files import find_files, with_compressions
+from pimm.datasets.sources.files import Paths, find_files, with_compressions
 from pimm.datasets.sources.shard import Shard, index_shard, read_sample, sample_key, sample_spans
 from pimm.datasets.sources.source import BlockShuffled, unreadable
 from pimm.utils import comm
@@ -64,19 +64,28 @@ class ShardSource(BlockShuffled):
 
 @DATASETS.register_module()
 class WebDatasetShards(ShardSource):
-    """Tar shards, each sample one read away. `shards` is a file, a folder, a brace or glob pattern, or a list of those.
+    """Tar shards in WebDataset's form, each sample one read away.
 
-    With `sample_type` and `field_map` it gives samples of that type; without, dicts of the decoded parts and `__key__`.
-    `allow_pickle` decodes `pkl` and `pth` parts, which can run code.
+    Args:
+        shards: A file, a folder, a brace or glob pattern, or a list of those.
+        sample_type: The class of the samples, such as "VQASample". Without it they are dicts.
+        field_map: Where each field lies: a part ("jpg"), a place within one ("json[qa][0]"), the first of several that
+            exists ("jpg,png"), or a list of those. Without it the fields are the decoded parts and `__key__`.
+        allow_pickle: Whether to decode `pkl` and `pth` parts, which can run code.
+        limits: A dict that changes the limits on a member's and an image's size.
+        encoder: A `MultiModalTaskEncoder` or its arguments. It also joins the samples into batches.
+        transform: A list of transforms for each sample, before it is encoded.
+        shuffle_block: Runs of this many consecutive samples come in random order. 1 is a full shuffle.
+        shuffle_window: Each stretch of this many samples is then shuffled.
     """
 
     def __init__(
         self,
-        shards: Any,
-        sample_type: Any = None,
-        field_map: Any = None,
+        shards: Paths,
+        sample_type: str | type | None = None,
+        field_map: Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
-        limits: Any = None,
+        limits: Mapping[str, int] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -88,6 +97,7 @@ class WebDatasetShards(ShardSource):
 def index_shards(paths: Sequence[str]) -> list[Shard]:
     """Each rank starts at another shard, so that ranks with one cache share the building of indexes."""
     first = len(paths) * comm.get_rank() // comm.get_world_size()
-    shards = (remote.concurrently if any(map(is_url, paths)) else map)(index_shard, [*paths[first:], *paths[:first]])
+    in_turn = [*paths[first:], *paths[:first]]
+    shards = remote.concurrently(index_shard, in_turn) if any(map(is_url, paths)) else map(index_shard, in_turn)
     turned = list(track(shards, len(paths), "Indexing shards"))
     return turned[len(paths) - first :] + turned[: len(paths) - first]

@@ -23,8 +23,10 @@ def unreadable(place: str, error: BaseException) -> Exception:
     """What to raise when reading the sample at `place` has failed. The machine's limits are no fault of the sample."""
     cause: BaseException | None = error
     while cause is not None:
-        if isinstance(cause, ConfigError | StorageError):
-            return (ConfigError if isinstance(cause, ConfigError) else StorageError)(str(cause))
+        if isinstance(cause, ConfigError):
+            return ConfigError(str(cause))
+        if isinstance(cause, StorageError):
+            return StorageError(str(cause))
         if getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE):
             return ConfigError(f"No file descriptor is left to read {place} with. Raise the limit with `ulimit -n`.")
         cause = cause.__cause__
@@ -103,7 +105,8 @@ class BlockShuffled(Source):
         super().__init__(encoder, transform)
         if shuffle_block < 1 or shuffle_window < 1:
             raise ConfigError(f"shuffle_block={shuffle_block} and shuffle_window={shuffle_window} must be at least 1.")
-        self.shuffle_block, self.shuffle_window = shuffle_block, shuffle_window
+        self.shuffle_block = shuffle_block
+        self.shuffle_window = shuffle_window
 
     def blend(self) -> tuple[list[int], list[int]]:
         """The sizes of the sources that the samples belong to, in order, and how often a pass draws from each."""
@@ -115,7 +118,14 @@ class BlockShuffled(Source):
 
 @DATASETS.register_module()
 class WeightedBlend(BlockShuffled, CompositeDataset):
-    """Trains on `datasets` in proportion to `weights`. By index, as in validation, they come one after another."""
+    """Several datasets, drawn from in proportion. By index, as in validation, they come one after another.
+
+    It also takes `encoder`, `transform`, `shuffle_block` and `shuffle_window`, as `WebDatasetShards` does.
+
+    Args:
+        datasets: A list of `dict(type=..., ...)`, each without an encoder.
+        weights: Their shares of the draws. An epoch lasts until every weighted sample has come at least once.
+    """
 
     def __init__(self, datasets: Sequence[Any], weights: Sequence[float], **options: Any) -> None:
         BlockShuffled.__init__(self, **options)

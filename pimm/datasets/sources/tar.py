@@ -10,13 +10,16 @@ from typing import NamedTuple
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = 2**20
-_FILES, _LINKS, _EXTENSIONS = b"0\x007", b"12", b"xgLKX"
+# The type flags of a header.
+_FILES = b"0\x007"
+_LINKS = b"12"
+_EXTENSIONS = b"xgLKX"
 
 Read = Callable[[int, int], bytes]  # (offset, size) to bytes, fewer at the end of the file.
 
 
 class Member(NamedTuple):
-    """Its first header is at `start`, and its content at `data`. A `problem` makes it unusable."""
+    """A file in a tar. Its first header is at `start`, and its content at `data`. A `problem` makes it unusable."""
 
     name: str
     start: int
@@ -56,7 +59,8 @@ def members(read: Read, start: int, stop: int) -> Iterator[Member]:
             resume = _next_header(read, at + BLOCK, stop)
             problem = "the shard is cut short" if len(header) < BLOCK else f"the tar header at byte {at} is damaged"
             yield Member(_name(header, extended), start, resume, 0, problem, True)
-            start, at, extended = resume, resume, {}
+            start = at = resume
+            extended = {}
             continue
         member = Member(_name(header, extended), start, at + BLOCK, size)
         if member.data + size > stop:
@@ -66,7 +70,8 @@ def members(read: Read, start: int, stop: int) -> Iterator[Member]:
             yield member._replace(problem=f"{member.name} is a link or a sparse file. Archive the file itself")
         elif header[156] in _FILES:
             yield member
-        start, at, extended = member.end, member.end, {}
+        start = at = member.end
+        extended = {}
 
 
 def split_name(name: str) -> tuple[str, str] | None:
@@ -84,7 +89,8 @@ def sample_starts(read: Read, size: int) -> tuple[list[int], list[int]]:
     """
     starts: list[int] = []
     runs: list[tuple[str, list[str]]] = []
-    end, is_broken = 0, False
+    end = 0
+    is_broken = False
     for member in members(read, 0, size):
         names = split_name(member.name)
         if names is None and not member.is_damaged:
@@ -94,19 +100,28 @@ def sample_starts(read: Read, size: int) -> tuple[list[int], list[int]]:
             starts.append(member.start)
             runs.append((key, []))
         runs[-1][1].append(part)
-        end, is_broken = min(member.end, size), member.is_damaged
-    if not (is_broken and end == size) and (size - end < BLOCK or read(size // BLOCK * BLOCK - BLOCK, BLOCK) != _ZEROS):
+        end = min(member.end, size)
+        is_broken = member.is_damaged
+    ends_in_damage = is_broken and end == size
+    if not ends_in_damage and (size - end < BLOCK or read(size // BLOCK * BLOCK - BLOCK, BLOCK) != _ZEROS):
         starts.append(end)
         runs.append(("(end)", []))
-    owners, count = [], 0
+    return [*starts, end], _samples_of_runs(runs)
+
+
+def _samples_of_runs(runs: list[tuple[str, list[str]]]) -> list[int]:
+    """The number of the sample that each run, a key with its parts, belongs to."""
+    owners = []
+    count = 0
     latest: dict[str, tuple[int, list[str]]] = {}
     for key, parts in runs:
         if key in latest and set(parts).isdisjoint(latest[key][1]):
             latest[key][1].extend(parts)
         else:
-            latest[key], count = (count, parts), count + 1
+            latest[key] = (count, parts)
+            count += 1
         owners.append(latest[key][0])
-    return [*starts, end], owners
+    return owners
 
 
 def _size(header: bytes) -> int | None:
@@ -144,14 +159,16 @@ def _extension(kind: bytes, read: Read, at: int, size: int) -> dict[bytes, bytes
         raise ValueError
     if kind == b"L":
         return {b"path": body.partition(b"\0")[0]}
-    records, done = {}, 0
+    records = {}
+    done = 0
     while kind in b"xX" and done < size:  # Each record is "<its length> <key>=<value>\n".
         space = body.index(b" ", done)
         stop = done + _natural(body[done:space])
         if not space < stop <= size:
             raise ValueError
         key, _, value = body[space + 1 : stop - 1].partition(b"=")
-        records[key], done = value, stop
+        records[key] = value
+        done = stop
     return records
 
 
