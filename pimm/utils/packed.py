@@ -43,7 +43,8 @@ class PackedSeqParams:
 
     def __post_init__(self) -> None:
         if self.cu_seqlens_q_padded is None:
-            self.cu_seqlens_q_padded, self.cu_seqlens_kv_padded = self.cu_seqlens_q, self.cu_seqlens_kv
+            self.cu_seqlens_q_padded = self.cu_seqlens_q
+            self.cu_seqlens_kv_padded = self.cu_seqlens_kv
         self.seqlens = self.seqlens or tuple(self.cu_seqlens_q.diff().tolist())
         self.seqlens_padded = self.seqlens_padded or tuple(self.cu_seqlens_q_padded.diff().tolist())
         self.max_seqlen_q = self.max_seqlen_q or max(self.seqlens_padded, default=0)
@@ -53,17 +54,23 @@ class PackedSeqParams:
     def from_lengths(cls, lengths: Sequence[int], padded: Sequence[int] | None = None) -> "PackedSeqParams":
         """For samples of these `lengths`, each followed by padding up to its entry in `padded`."""
         padded = lengths if padded is None else padded
-        real, offsets, longest = cumulative(lengths), cumulative(padded), max(padded, default=0)
-        return cls(real, real, offsets, offsets, longest, longest, "thd", tuple(lengths), tuple(padded))
+        real_offsets = cumulative(lengths)
+        offsets = cumulative(padded)
+        return cls(real_offsets, real_offsets, offsets, offsets, seqlens=tuple(lengths), seqlens_padded=tuple(padded))
 
-    def to(self, device: Any, non_blocking: bool = False) -> "PackedSeqParams":
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "PackedSeqParams":
+        """The offsets go to a GPU in one pinned copy, which the host does not wait for."""
+        if torch.device(device).type == "cuda" and self.cu_seqlens_q.is_cpu:
+            return self._in_one_piece(lambda offsets: offsets.pin_memory().to(device, non_blocking=True))
+        return self._in_one_piece(lambda offsets: offsets.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "PackedSeqParams":
-        return self._map(torch.Tensor.pin_memory)
+        return self._in_one_piece(torch.Tensor.pin_memory)
 
-    def _map(self, function: Callable[[torch.Tensor], Any]) -> "PackedSeqParams":
-        return replace(self, **{name: function(x) for name, x in vars(self).items() if isinstance(x, torch.Tensor)})
+    def _in_one_piece(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "PackedSeqParams":
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        parts = function(torch.cat(list(tensors.values()))).split([len(tensor) for tensor in tensors.values()])
+        return replace(self, **dict(zip(tensors, parts, strict=True)))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,8 @@ class BatchLayout:
     `lengths` are the samples' real lengths, and `gen_lengths` the part of each that is the gen stream, if any.
     `positions` counts padding too. `packs` are those that begin here; `capacity` is 0 where none was set.
     `image_positions` is the room that the collate left for images, which a model can check against its own need.
+    Where some samples are several sequences, such as a preference pair, `lengths` has an entry for each sequence, and
+    `sequences_per_sample` groups them.
     """
 
     lengths: tuple[int, ...]
@@ -81,6 +90,7 @@ class BatchLayout:
     capacity: int = 0
     gen_lengths: tuple[int, ...] = ()
     image_positions: int | None = None
+    sequences_per_sample: tuple[int, ...] = ()
 
     @property
     def und_lengths(self) -> tuple[int, ...]:
@@ -88,11 +98,11 @@ class BatchLayout:
             return self.lengths
         return tuple(length - gen for length, gen in zip(self.lengths, self.gen_lengths, strict=True))
 
-    def to(self, device: Any, non_blocking: bool = False) -> "BatchLayout":
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "BatchLayout":
         return self
 
 
-def find_layout(batch: Any) -> BatchLayout | None:
+def find_layout(batch: object) -> BatchLayout | None:
     """The batch's layout, or one made from its `packed_seq_params`, `offset` or `attention_mask`.
 
     The last two are read from the device, which waits for it.

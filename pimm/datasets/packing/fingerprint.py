@@ -11,7 +11,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -59,32 +59,42 @@ class _Digest:
         elif isinstance(value, np.ndarray | torch.Tensor):
             self._add_array(value, name)
         elif isinstance(value, list | tuple | set | frozenset):
-            self._write(len(value))
-            if all(type(item) is int for item in value) and isinstance(value, list | tuple):
-                return self._write(value)
-            for item in value if isinstance(value, list | tuple) else sorted(value, key=repr):
-                self.add(item, name)
+            self._add_collection(value, name)
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
             self._add_object(value)
+
+    def _add_collection(self, items: Collection[Any], name: str) -> None:
+        self._write(len(items))
+        if not isinstance(items, list | tuple):
+            items = sorted(items, key=repr)
+        elif all(type(item) is int for item in items):
+            self._write(items)
+            return
+        for item in items:
+            self.add(item, name)
 
     def _add_text(self, text: str, may_be_folder: bool) -> None:
         self._write(text)
         if len(text) > _LONGEST_PATH or not (may_be_folder or "." in text):
             return
-        if is_url(text):
-            return self._add_url(text)
         path = os.path.expanduser(text)
-        if os.path.isfile(path):
+        if is_url(text):
+            self._add_url(text)
+        elif os.path.isfile(path):
             self._write(file_stamp(path))
         elif may_be_folder and os.path.isdir(path):
-            for folder, folders, files in os.walk(path, followlinks=True):
-                if (real := os.path.realpath(folder)) in self._folders:
-                    folders.clear()
-                    continue
-                self._folders.add(real)
-                folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
-                self._write([(name, file_stamp(os.path.join(folder, name))) for name in sorted(files)])
+            self._add_folder(path)
+
+    def _add_folder(self, path: str) -> None:
+        for folder, subfolders, files in os.walk(path, followlinks=True):
+            real_path = os.path.realpath(folder)
+            if real_path in self._folders:
+                subfolders.clear()
+                continue
+            self._folders.add(real_path)
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__pycache__")))
+            self._write([(name, file_stamp(os.path.join(folder, name))) for name in sorted(files)])
 
     def _add_url(self, url: str) -> None:
         """One that the dataset merely holds, as in a caption, and has never looked up is left alone."""
@@ -109,9 +119,8 @@ class _Digest:
             return
         if isinstance(value, type):
             for kind in value.__mro__:
-                self._write(
-                    kind.__qualname__, file_stamp(getattr(sys.modules.get(kind.__module__), "__file__", "") or "")
-                )
+                source_file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+                self._write(kind.__qualname__, file_stamp(source_file or ""))
         elif isinstance(value, types.FunctionType):
             cells = inspect.getclosurevars(value).nonlocals
             self.add((value.__code__, value.__defaults__, value.__kwdefaults__, cells))
@@ -130,6 +139,7 @@ class _Digest:
 
 
 def _content(value: Any) -> Mapping[Any, Any]:
+    """What stands for an object. This is a guess by design: it must work on any user's dataset."""
     if isinstance(value, Mapping):
         return value
     if callable(getattr(value, "fingerprint", None)):

@@ -34,7 +34,8 @@ class Plan:
         _, first, packs, copies = runs[np.argsort(runs[:, 0], kind="stable")].T
         # Only the rises from one sample to the next are written, so that one array of that size is all it takes.
         sizes = packs * copies
-        starts, last = np.cumsum(sizes) - sizes, first + packs - 1
+        starts = np.cumsum(sizes) - sizes
+        last = first + packs - 1
         rises = np.zeros(sizes.sum(), dtype=np.int32 if self.packs < 2**31 else np.int64)
         for start, size, stride in np.stack([starts, sizes, copies], axis=1)[packs > 1].tolist():
             rises[start : start + size : stride] = 1
@@ -55,7 +56,9 @@ def best_fit(sizes: Sequence[int], counts: Sequence[int], capacity: int, plan: P
             if roomy:
                 room, first, packs = roomy.pop()
             else:
-                room, first, packs = capacity, plan.packs, -(-left // (capacity // size))
+                room = capacity
+                first = plan.packs
+                packs = -(-left // (capacity // size))
                 plan.packs += packs
             copies = min(room // size, left)
             used = min(packs, left // copies)
@@ -73,7 +76,8 @@ def best_fit(sizes: Sequence[int], counts: Sequence[int], capacity: int, plan: P
 
 def exact_fill(sizes: Sequence[int], counts: Sequence[int], capacity: int) -> Plan:
     """Take the longest sample, fill its pack as fully as a subset sum can, and repeat that pack while samples last."""
-    plan, stock = Plan(), _Stock(sizes, counts, capacity)
+    plan = Plan()
+    stock = _Stock(sizes, counts, capacity)
     while stock.sizes and stock.work < _FILL_BUDGET:
         pattern = Counter(stock.kinds[size] for size in stock.fullest_pack())
         plan.repeat(pattern, min(stock.counts[kind] // copies for kind, copies in pattern.items()), stock.counts)
@@ -101,6 +105,7 @@ class _Stock:
         self.mirrored ^= 1 << self.capacity - size
 
     def fullest_pack(self) -> list[int]:
+        """The sizes of a pack around the longest sample. An exact fit of two or three is tried first."""
         longest = self.sizes[-1]
         room = self.capacity - longest
         guesses = [[longest, room]] if self.present >> room & 1 else []
@@ -114,7 +119,9 @@ class _Stock:
 
     def _subset(self, room: int, taken: int) -> list[int]:
         """The sizes with the greatest sum within `room`, long ones preferred, given that one `taken` is gone."""
-        mask, sums, trail = (2 << room) - 1, 1, []
+        mask = (2 << room) - 1
+        sums = 1
+        trail = []  # Each size that was tried, with the sums that were reachable before it.
         for place in reversed(range(bisect_left(self.sizes, room + 1))):
             size = self.sizes[place]
             for _ in range(min(self.counts[self.kinds[size]] - (size == taken), room // size)):
@@ -123,7 +130,8 @@ class _Stock:
             if sums >> room:
                 break
         self.work += len(trail) * (1 + room // 4096)
-        target, chosen = sums.bit_length() - 1, []
+        target = sums.bit_length() - 1
+        chosen = []
         for size, before in reversed(trail):
             if not before >> target & 1:
                 chosen.append(size)
@@ -133,8 +141,13 @@ class _Stock:
 
 def lower_bound(sizes: Sequence[int], counts: Sequence[int], capacity: int) -> float:
     """No plan has fewer packs: the bound L2 of Martello and Toth (1990), before rounding up."""
-    share, number = np.array(sizes[::-1], dtype=float) / capacity, np.array(counts[::-1], dtype=float)
-    volume, samples = (np.concatenate([[0], np.cumsum(values)]) for values in (share * number, number))
-    cuts = np.concatenate([[0], share[share <= 0.5], [0.5]])
-    low, high = np.searchsorted(share, cuts), np.searchsorted(share, 1 - cuts, side="right")
-    return float(max((samples[-1] - samples[high] + volume[high] - volume[low]).max(), number[share > 0.5].sum()))
+    shares = np.array(sizes[::-1], dtype=float) / capacity
+    numbers = np.array(counts[::-1], dtype=float)
+    volume = np.concatenate([[0], np.cumsum(shares * numbers)])
+    samples = np.concatenate([[0], np.cumsum(numbers)])
+    # For each cut: a sample above 1 - cut fills a pack, one below the cut counts nothing, and the rest their volume.
+    cuts = np.concatenate([[0], shares[shares <= 0.5], [0.5]])
+    low = np.searchsorted(shares, cuts)
+    high = np.searchsorted(shares, 1 - cuts, side="right")
+    by_cut = samples[-1] - samples[high] + volume[high] - volume[low]
+    return float(max(by_cut.max(), numbers[shares > 0.5].sum()))

@@ -3,10 +3,11 @@
 import math
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pimm.datasets.packing.heuristics import Plan, best_fit, exact_fill, lower_bound
 from pimm.datasets.packing.patterns import solve_patterns
@@ -16,21 +17,32 @@ T = TypeVar("T")
 CHUNK = 2**16
 #: The share of the packs that best fit may waste before the first of the dearer methods is tried.
 TOLERANCE = 1e-4
-# Each method, the finest grid of lengths that it can afford, and the share and number of packs that must be at stake.
-_REFINEMENTS = ((exact_fill, 2**14, 0, 1), (solve_patterns, 2**9, 5e-3, 100))
 
 
-def pack_lengths(lengths: Any, capacity: int, tolerance: float = TOLERANCE) -> np.ndarray:
+class _Refinement(NamedTuple):
+    """A dearer method, the finest grid of lengths that it can afford, and the packs that must be at stake for it."""
+
+    method: Callable[[Sequence[int], Sequence[int], int], Plan]
+    cells: int
+    least_share: float
+    least_packs: int
+
+
+_REFINEMENTS = (_Refinement(exact_fill, 2**14, 0, 1), _Refinement(solve_patterns, 2**9, 5e-3, 100))
+
+
+def pack_lengths(lengths: ArrayLike, capacity: int, tolerance: float = TOLERANCE) -> np.ndarray:
     """Each sample's pack number, int64, counted from 0 without gaps.
 
     The result is deterministic, no pack sums to more than `capacity`, and there are never more packs than best-fit
     decreasing would use. A length above `capacity` is a ValueError.
     """
-    lengths = _checked(lengths, capacity)
-    histogram = Histogram(lengths)
-    numbers, packs = histogram.pack_numbers(int(capacity), tolerance), np.empty(len(lengths), dtype=np.int64)
-    for own, places in zip(chunks(packs), histogram.places(chunks(lengths)), strict=True):
-        own[:] = numbers[places]
+    sizes = _checked(lengths, capacity)
+    histogram = Histogram(sizes)
+    numbers = histogram.pack_numbers(int(capacity), tolerance)
+    packs = np.empty(len(sizes), dtype=np.int64)
+    for chunk, places in zip(chunks(packs), histogram.places(chunks(sizes)), strict=True):
+        chunk[:] = numbers[places]
     return packs
 
 
@@ -58,36 +70,48 @@ class Histogram:
     def __init__(self, lengths: np.ndarray) -> None:
         longest = int(lengths.max(initial=0))
         if longest < CHUNK:
-            every = sum((np.bincount(own, minlength=longest + 1) for own in chunks(lengths)), np.zeros(1, np.int64))
-            sizes, counts = np.flatnonzero(every), every[every > 0]
+            by_length = np.zeros(longest + 1, np.int64)
+            for chunk in chunks(lengths):
+                by_length += np.bincount(chunk, minlength=longest + 1)
+            sizes = np.flatnonzero(by_length)
+            counts = by_length[sizes]
         else:
             sizes, counts = np.unique(lengths, return_counts=True)
-        self.sizes, self.counts = sizes[::-1].astype(np.int64), counts[::-1]
+        self.sizes = sizes[::-1].astype(np.int64)
+        self.counts = counts[::-1]
 
     def pack_numbers(self, capacity: int, tolerance: float = TOLERANCE) -> np.ndarray:
         """The pack of each sample, from the longest to the shortest. Empty samples go to pack 0."""
-        sizes, counts = (values[self.sizes > 0].tolist() for values in (self.sizes, self.counts))
+        sizes = self.sizes[self.sizes > 0].tolist()
+        counts = self.counts[: len(sizes)].tolist()
         numbers = _plan(sizes, counts, capacity, tolerance).pack_numbers() if sizes else np.zeros(0, dtype=np.int32)
         empty = int(self.counts[len(sizes) :].sum())
         return np.pad(numbers, (0, empty)) if empty else numbers
 
     def places(self, parts: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """For these lengths in any order, part by part: where a stable sort, longest first, would put each."""
-        rising, taken = -self.sizes, np.cumsum(self.counts) - self.counts
+        negated_sizes = -self.sizes
+        next_places = np.cumsum(self.counts) - self.counts  # For each size.
         for part in parts:
-            longest = int(part.max())
-            # NumPy sorts 16-bit keys by radix, in linear time.
-            order = np.argsort(np.uint16(longest) - part.astype(np.uint16) if longest < 2**16 else -part, kind="stable")
+            order = _longest_first(part)
             falling = part[order]
             firsts = np.flatnonzero(np.concatenate([[True], falling[1:] != falling[:-1]]))
-            kinds, ties = np.searchsorted(rising, -falling[firsts].astype(np.int64)), np.diff(firsts, append=len(part))
+            kinds = np.searchsorted(negated_sizes, -falling[firsts].astype(np.int64))
+            ties = np.diff(firsts, append=len(part))
             places = np.empty_like(order)
-            places[order] = np.repeat(taken[kinds] - firsts, ties) + np.arange(len(part))
-            taken[kinds] += ties
+            places[order] = np.repeat(next_places[kinds] - firsts, ties) + np.arange(len(part))
+            next_places[kinds] += ties
             yield places
 
 
-def _checked(lengths: Any, capacity: int) -> np.ndarray:
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    """A stable argsort by falling length. NumPy sorts 16-bit keys by radix, in linear time."""
+    longest = int(lengths.max())
+    keys = np.uint16(longest) - lengths.astype(np.uint16) if longest < 2**16 else -lengths
+    return np.argsort(keys, kind="stable")
+
+
+def _checked(lengths: ArrayLike, capacity: int) -> np.ndarray:
     if not isinstance(capacity, numbers.Integral) or isinstance(capacity, bool) or capacity < 1:
         raise ValueError(f"capacity={capacity!r} must be an integer of at least 1.")
     array = np.asarray(lengths)
@@ -104,8 +128,8 @@ def _plan(sizes: list[int], counts: list[int], capacity: int, tolerance: float) 
     if best.packs == 1:
         return best
     fewest = math.ceil(lower_bound(sizes, counts, capacity) - 1e-6)
-    for method, cells, share, number in _REFINEMENTS:
-        if best.packs - fewest >= max(number, max(share, tolerance) * best.packs):
+    for method, cells, least_share, least_packs in _REFINEMENTS:
+        if best.packs - fewest >= max(least_packs, max(least_share, tolerance) * best.packs):
             best = min(best, method(*_on_grid(sizes, counts, capacity, cells)), key=lambda plan: plan.packs)
     return best
 

@@ -18,7 +18,8 @@ _Pattern = tuple[int, ...]  # The kind of each sample in a pack, sorted.
 
 def solve_patterns(sizes: Sequence[int], counts: Sequence[int], capacity: int) -> Plan:
     """Use each pattern of the relaxed optimum a whole number of times, and pack what remains by best fit."""
-    plan, left = Plan(), list(counts)
+    plan = Plan()
+    left = list(counts)
     for kinds, share in _relaxed_optimum(np.array(sizes), np.array(counts), capacity):
         times = int(share + 1e-6)
         while times:
@@ -26,9 +27,9 @@ def solve_patterns(sizes: Sequence[int], counts: Sequence[int], capacity: int) -
             pattern = _available(kinds, left)
             if not pattern:
                 break
-            now = min(times, *(left[kind] // copies for kind, copies in pattern.items()))
-            plan.repeat(pattern, now, left)
-            times -= now
+            repeats = min(times, *(left[kind] // copies for kind, copies in pattern.items()))
+            plan.repeat(pattern, repeats, left)
+            times -= repeats
     return best_fit(sizes, left, capacity, plan)
 
 
@@ -46,7 +47,9 @@ def _relaxed_optimum(sizes: np.ndarray, counts: np.ndarray, capacity: int) -> li
     from scipy.sparse import csc_array
 
     patterns = dict.fromkeys((kind,) * (capacity // size) for kind, size in enumerate(sizes.tolist()))
-    prices, bound, solution = sizes / capacity, 0.0, []
+    prices = sizes / capacity
+    bound = 0.0
+    solution = []
     cost = np.inf
     for _ in range(_MAX_ROUNDS):
         found, best_value = _best_patterns(sizes, prices, capacity)
@@ -60,14 +63,16 @@ def _relaxed_optimum(sizes: np.ndarray, counts: np.ndarray, capacity: int) -> li
         result = linprog(np.ones(len(patterns)), A_ub=cover, b_ub=-counts, method="highs-ds")
         if not result.success:
             break
-        cost, prices = result.fun, -result.ineqlin.marginals
+        cost = result.fun
+        prices = -result.ineqlin.marginals
         solution = list(zip(patterns, result.x.tolist(), strict=True))
     return solution
 
 
 def _best_patterns(sizes: np.ndarray, prices: np.ndarray, capacity: int) -> tuple[list[_Pattern], float]:
     """For each kind, the dearest pattern that holds it if that is worth a pack; and the greatest worth of any."""
-    worth, choice = np.zeros(capacity + 1), [-1] * (capacity + 1)
+    worth = np.zeros(capacity + 1)  # An unbounded knapsack, for each room.
+    choice = [-1] * (capacity + 1)
     for room in range(int(sizes[-1]), capacity + 1):
         start = int(np.searchsorted(-sizes, -room))
         options = prices[start:] + worth[room - sizes[start:]]
@@ -75,7 +80,8 @@ def _best_patterns(sizes: np.ndarray, prices: np.ndarray, capacity: int) -> tupl
         worth[room] = options.max()
     found = []
     for kind in np.flatnonzero(prices + worth[capacity - sizes] > 1 - 1e-9).tolist():
-        pattern, room = [kind], capacity - int(sizes[kind])
+        pattern = [kind]
+        room = capacity - int(sizes[kind])
         while choice[room] >= 0:
             pattern.append(choice[room])
             room -= int(sizes[choice[room]])

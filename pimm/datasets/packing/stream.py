@@ -28,6 +28,8 @@ _MOST_UNUSABLE = 10_000
 
 
 class _Item(NamedTuple):
+    """A sample or a part of one. `place` tells it from all others in its window."""
+
     window: int
     place: int
     name: Any
@@ -47,8 +49,10 @@ class PackedStream:
         max_bad_samples: float = 0,
         rank: int = 0,
     ) -> None:
-        self.source, self.format = source, format
-        self.packs_per_step, self.max_bad_samples = packs_per_step, max_bad_samples
+        self.source = source
+        self.format = format
+        self.packs_per_step = packs_per_step
+        self.max_bad_samples = max_bad_samples
         self.seed = derive_seed(seed, "stream packs", rank)
         self._state: dict[str, Any] | None = None  # None between passes.
         self._restored: dict[str, Any] | None = None
@@ -64,32 +68,41 @@ class PackedStream:
         self._state = self._restored = state if "window" in state else None
 
     def read(self, epoch: int) -> Iterator[tuple[list[Any], list[Any]]]:
-        saved, self._restored = self._restored, None
-        window, done = (saved["window"], saved["done"]) if saved else (0, 0)
-        before = start = self.source.state_dict()  # Where the previous window began, and where this one does.
-        samples, carried = self.source.read(epoch), []
-        if saved and window:
+        saved = self._restored or {"window": 0, "done": 0}
+        self._restored = None
+        window = saved["window"]
+        done = saved["done"]  # The packs of this window that have been handed out.
+        previous_start = start = self.source.state_dict()
+        samples = self.source.read(epoch)
+        carried = []
+        if window:
             with _uncounted():
-                carried = [item for item in self._read(samples, window - 1)[0] if item.place in saved["carried"]]
+                previous_items, _ = self._read(samples, window - 1)
+            carried = [item for item in previous_items if item.place in saved["carried"]]
             start = self.source.state_dict()
         while True:
             with _uncounted() if done else nullcontext():
                 items, has_ended = self._read(samples, window)
-            places = [item.place for item in carried]
+            position = dict(source=previous_start, window=window, carried=[item.place for item in carried])
             packs, carried = self._pack(carried + items, epoch, window, has_ended)
             if packs and epoch == window == done == 0 and comm.is_main_process():
                 self._describe(packs)
             for number, pack in enumerate(packs[done:], done + 1):
-                self._state = dict(version=_FORMAT_VERSION, source=before, window=window, carried=places, done=number)
+                self._state = dict(version=_FORMAT_VERSION, **position, done=number)
                 yield [item.name for item in pack], [item.sample for item in pack]
             if has_ended:
                 self._state = None
                 return
-            window, done, before, start = window + 1, 0, start, self.source.state_dict()
+            window += 1
+            done = 0
+            previous_start = start
+            start = self.source.state_dict()
 
     def _describe(self, packs: list[list[_Item]]) -> None:
-        capacity, lengths = self.format.settings.capacity, [item.length for pack in packs for item in pack]
-        fill, samples = sum(lengths) / len(packs) / capacity, len(lengths) / len(packs) * self.packs_per_step
+        capacity = self.format.capacity
+        lengths = [item.length for pack in packs for item in pack]
+        fill = sum(lengths) / len(packs) / capacity
+        samples = len(lengths) / len(packs) * self.packs_per_step
         logger.info(
             f"Packing: the stream's first {len(packs)} packs of {capacity} are {fill:.1%} full. "
             f"batch_size counts packs, so a step holds about {samples:.1f} samples."
@@ -97,32 +110,38 @@ class PackedStream:
 
     def _read(self, samples: Iterator[tuple[Any, Any]], window: int) -> tuple[list[_Item], bool]:
         """The next window's samples that fit, and whether the stream ended within it."""
-        settings, items, place = self.format.settings, [], -1
-        for place, (name, sample) in enumerate(islice(samples, settings.buffer_size)):
+        buffer_size = self.format.settings.buffer_size
+        items = []
+        count = 0
+        for place, (name, sample) in enumerate(islice(samples, buffer_size)):
+            count += 1
             key = sample.get("__key__") if isinstance(sample, Mapping) else getattr(sample, "__key__", None)
-            name = key or name
-            if self._unusable >= _MOST_UNUSABLE:  # An endless stream of them would never give a step.
-                raise SampleError(
-                    f"The {self._unusable} samples before sample {name} were all damaged, or too long for "
-                    f"data.packing.capacity={settings.capacity}."
-                )
-            self._unusable += 1
-            try:
-                sample = self.format.fit(self.format.prepare(sample), name, settings.capacity)
-            except Exception as error:
-                report_bad_sample(str(name), error, self.max_bad_samples > 0)
-                continue
-            if sample is not None:
-                self._unusable = 0
-                items.append(_Item(window, place, name, sample, self.format.length(sample)))
-        return items, place + 1 < settings.buffer_size
+            for number, part in enumerate(self._usable_parts(key or name, sample)):
+                items.append(_Item(window, place + number * buffer_size, key or name, part, self.format.length(part)))
+        return items, count < buffer_size
+
+    def _usable_parts(self, name: object, sample: Any) -> list[Any]:
+        capacity = self.format.capacity
+        if self._unusable >= _MOST_UNUSABLE:  # An endless stream of them would never give a step.
+            raise SampleError(
+                f"The {self._unusable} samples before sample {name} were all damaged, or too long for "
+                f"data.packing.capacity={capacity}."
+            )
+        try:
+            fitted = [self.format.fit(part, name, capacity) for part in self.format.parts(self.format.prepare(sample))]
+        except Exception as error:
+            report_bad_sample(str(name), error, self.max_bad_samples > 0)
+            fitted = []
+        parts = [part for part in fitted if part is not None]
+        self._unusable = 0 if parts else self._unusable + 1
+        return parts
 
     def _pack(
         self, items: list[_Item], epoch: int, window: int, is_last: bool
     ) -> tuple[list[list[_Item]], list[_Item]]:
         """The packs to hand out, shuffled, and the samples to carry over."""
-        settings = self.format.settings
-        packs = greedy_knapsack([item.length for item in items], items, settings.capacity, settings.tolerance)
+        lengths = [item.length for item in items]
+        packs = greedy_knapsack(lengths, items, self.format.capacity, self.format.settings.tolerance)
         fresh = [number for number, pack in enumerate(packs) if all(item.window == window for item in pack)]
         carried = []
         if fresh and not is_last:
