@@ -9,7 +9,7 @@ from importlib.metadata import version
 NAMES = (
     *("segmentation_job", "chat_job", "video_job"),
     *("step", "loader", "startup", "ranks", "checkpoint", "big_model", "validation", "ema", "transforms", "ptv3"),
-    *("packing", "packed_training", "fine_tuning", "shards", "storage", "clips", "replay"),
+    *("packing", "packed_training", "fine_tuning", "preferences", "quantized", "shards", "storage", "clips", "replay"),
     *("report", "growth", "crash"),
 )
 # These train a model to an accuracy, and run only by name.

@@ -26,16 +26,20 @@ IMAGE_SIZE = dict(longest_edge=512)
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as", "with", "they", "at"]
 
 
+def random_text(draws, median):
+    """Words of a log-normal number, 400 at most."""
+    return " ".join(draws.choice(WORDS, min(int(draws.lognormal(np.log(median), 0.8)) + 1, 400)))
+
+
 def write_chats(folder, job, count=400):
     """Questions have a median of 40 words and answers one of 60. In `vision`, every other chat has an image."""
     from PIL import Image
 
-    draws, records = np.random.default_rng(0), []
+    draws = np.random.default_rng(0)
+    records = []
     for number in range(count):
-        question, answer = (
-            " ".join(draws.choice(WORDS, min(int(draws.lognormal(np.log(median), 0.8)) + 1, 400)))
-            for median in (40, 60)
-        )
+        question = random_text(draws, 40)
+        answer = random_text(draws, 60)
         record = dict(prompt=[dict(role="user", content=question)], completion=[dict(role="assistant", content=answer)])
         if job == "vision":
             record["images"] = [f"{folder}/{number}.jpg"] * (number % 2)

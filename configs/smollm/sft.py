@@ -1,6 +1,6 @@
 """Packed fine-tuning of SmolLM2-135M-Instruct on chats in a JSON Lines file. Needs the `hf` extra, and downloads it.
 
-The files beside this one hold generated unit conversions. For your own: --options train_file=... val_file=...
+The file beside this one holds generated unit conversions. For your own: --options train_file=...
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ _base_ = ["../_base_/default_runtime.py"]
 
 pretrained = "HuggingFaceTB/SmolLM2-135M-Instruct"
 train_file = str(Path(__file__).with_name("train.jsonl"))
-val_file = str(Path(__file__).with_name("val.jsonl"))
+val_file = None  # Without it, a tenth of the records is held out.
 
 seed = 0
 epoch = 1
@@ -24,11 +24,9 @@ optimizer = dict(type="AdamW", lr=lr, weight_decay=0.0)
 scheduler = dict(type="OneCycleLR", max_lr=lr, pct_start=0.2)
 
 encoder = dict(type="MultiModalTaskEncoder", tokenizer=pretrained)
-data = dict(
-    train=dict(type="JsonConversations", path=train_file, encoder=encoder),
-    val=dict(type="JsonConversations", path=val_file, encoder=encoder),
-    packing=dict(capacity=512),
-)
+training = dict(type="JsonConversations", path=train_file, holdout=0 if val_file else 0.1, encoder=encoder)
+validation = dict(training, path=val_file or train_file, held_out=not val_file)
+data = dict(train=training, val=validation, packing=dict(capacity="auto", min_capacity=512))
 test = None
 
 hooks = [

@@ -85,7 +85,7 @@ def _write_folder(
     from pimm.config import load_config
     from pimm.datasets.builder import COLLATES
     from pimm.engines.run.folder import run_config
-    from pimm.models.builder import MODELS
+    from pimm.models.builder import build_run_model
     from pimm.parallel.building import weight_by_weight
     from pimm.utils.seeding import derive_seed, seed_all
 
@@ -95,7 +95,7 @@ def _write_folder(
     cfg = load_config(config)
     seed_all(derive_seed(cfg.seed, "model"))
     with weight_by_weight(adopt) if adopt else nullcontext():
-        model = MODELS.build(cfg.model, where="model")
+        model = build_run_model(cfg)
     if adopt:
         for parameter in model.parameters():
             adopt(parameter)

@@ -1,19 +1,22 @@
 """Image+text samples, from raw to the batches that a model takes."""
 
 from pimm.datasets.packing.packer import greedy_knapsack
+from pimm.tasks.language.encoders.base import SampleEncoder
 from pimm.tasks.language.encoders.collator import TokenCollator
 from pimm.tasks.language.encoders.config import ImageToken, MultiModalSampleConfig
-from pimm.tasks.language.encoders.encoders import (
+from pimm.tasks.language.encoders.conversations import (
     CaptioningSampleEncoder,
-    CompletionSampleEncoder,
     ConversationSampleEncoder,
-    InterleavedSampleEncoder,
-    SampleEncoder,
-    SimilarityInterleavedEncoder,
-    TextSampleEncoder,
     VQASampleEncoder,
 )
+from pimm.tasks.language.encoders.documents import (
+    CompletionSampleEncoder,
+    InterleavedSampleEncoder,
+    SimilarityInterleavedEncoder,
+    TextSampleEncoder,
+)
 from pimm.tasks.language.encoders.energon import energon_task_encoder
+from pimm.tasks.language.encoders.preference import PreferenceEncoder
 from pimm.tasks.language.encoders.processors import ByteTokenizer, TileImageProcessor
 from pimm.tasks.language.encoders.samples import (
     CaptioningSample,
@@ -24,6 +27,7 @@ from pimm.tasks.language.encoders.samples import (
     InterleavedSample,
     PackedImageTextRawBatch,
     PackedImageTextSample,
+    PreferenceSample,
     Sample,
     SimilarityInterleavedSample,
     TextSample,
@@ -54,6 +58,8 @@ __all__ = [
     "PackedImageTextSample",
     "PackedSeqParams",
     "Piece",
+    "PreferenceEncoder",
+    "PreferenceSample",
     "Sample",
     "SampleEncoder",
     "SimilarityInterleavedEncoder",

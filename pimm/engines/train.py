@@ -28,7 +28,7 @@ from pimm.engines.loop.progress import StepResult
 from pimm.engines.loop.signals import Stopped
 from pimm.engines.loop.sync import Decision, SavePolicy
 from pimm.engines.step.stepper import SKIPPED_TAG
-from pimm.models.builder import MODELS
+from pimm.models.builder import build_run_model
 from pimm.utils.errors import ConfigError, NoUpdateError
 from pimm.utils.registry import Registry
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at
@@ -288,7 +288,7 @@ class Trainer(TrainerBase):
         self.after_backward()
 
     def build_model(self) -> torch.nn.Module:
-        model = MODELS.build(self.cfg.model, where="model")
+        model = build_run_model(self.cfg)
         if not isinstance(model, torch.nn.Module):
             raise ConfigError(f"model: expected a torch.nn.Module, and got a {type(model).__name__}.")
         return model

@@ -139,6 +139,9 @@ def _check_source(model: FineTunedModel, state: dict[str, Tensor], prefix: str, 
         if saved["crc32"] == model._checksum_with_changed:  # Earlier releases left those out too.
             for name in model._changed_by_lora:
                 state.setdefault(prefix + name, model.get_parameter(name).detach())
+            for name, buffer in model.named_buffers():
+                if ".initial_adapter." in name:
+                    state.setdefault(prefix + name, buffer)
         elif saved["crc32"] != model._source["crc32"]:
             raise ConfigError(
                 f"The checkpoint builds on frozen weights that came from {saved['name']!r} (checksum "

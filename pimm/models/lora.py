@@ -16,6 +16,8 @@ from pimm.utils.errors import ConfigError, import_extra, suggest
 #: peft's `PeftModel`. peft is an extra, and is imported only on use.
 PeftModel = Any
 
+_FACTORS_A = ("lora_A.weight", "lora_embedding_A")
+_FACTORS_B = ("lora_B.weight", "lora_embedding_B")
 _NAME_LISTS = ("target_modules", "modules_to_save", "exclude_modules")
 _INITS_THAT_NEED_PREPARING = ("eva", "corda", "astra", "lora_ga", "loftq")
 _UNMERGEABLE_OPTIONS = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config")
@@ -26,6 +28,19 @@ class Adapter(NamedTuple):
 
     config: Any
     weights: dict[str, Tensor]
+
+
+class _InitialAdapter(nn.Module):
+    """What PiSSA or OLoRA took out of the base. An export needs it, so it is among the buffers."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.keys = [key for key in weights if key.endswith((*_FACTORS_A, *_FACTORS_B))]
+        for number, key in enumerate(self.keys):
+            self.register_buffer(str(number), weights[key].detach().clone())
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(zip(self.keys, self.buffers(), strict=True))
 
 
 def add_lora(model: nn.Module, lora: Mapping[str, Any], exclude: Sequence[str] = ()) -> PeftModel:
@@ -50,7 +65,7 @@ def add_lora(model: nn.Module, lora: Mapping[str, Any], exclude: Sequence[str] =
     except (ValueError, TypeError) as error:
         raise ConfigError(f"lora: {error}") from error
     if _changes_base(options.get("init_lora_weights")):
-        adapted.initial_adapter = {key: value.clone() for key, value in _adapter_weights(adapted).items()}
+        adapted.initial_adapter = _InitialAdapter(_adapter_weights(adapted))
     return adapted
 
 
@@ -99,14 +114,18 @@ def _changes_base(init: object) -> bool:
 
 def changed_base_weights(model: nn.Module) -> list[nn.Parameter]:
     """The base weights within `model` that PiSSA or OLoRA has changed."""
-    adapted = [module for module in model.modules() if "initial_adapter" in vars(module)]
+    adapted = [module for module in model.modules() if "initial_adapter" in dict(module.named_children())]
     named = [pair for module in adapted for pair in module.named_parameters()]
     return [parameter for name, parameter in named if name.endswith(".base_layer.weight")]
 
 
 def _adapter_weights(adapted: PeftModel, with_embeddings: bool = False) -> dict[str, Tensor]:
     peft = import_extra("peft", "hf")
-    return peft.get_peft_model_state_dict(adapted, save_embedding_layers=with_embeddings)
+    weights = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if with_embeddings:  # peft also adds the trainable rows of a tied head, which it then cannot load.
+        with_whole_ends = peft.get_peft_model_state_dict(adapted, save_embedding_layers=True)
+        weights |= {key: value for key, value in with_whole_ends.items() if key.endswith((".weight", ".bias"))}
+    return weights
 
 
 def portable_adapter(adapted: PeftModel, with_embeddings: bool = False) -> Adapter:
@@ -120,10 +139,10 @@ def portable_adapter(adapted: PeftModel, with_embeddings: bool = False) -> Adapt
     weights = {key: value.detach().cpu() for key, value in _adapter_weights(adapted, with_embeddings).items()}
     if not _changes_base(config.init_lora_weights):
         return Adapter(config, weights)
-    for key, initial in adapted.initial_adapter.items():
-        if key.endswith(("lora_A.weight", "lora_embedding_A")):
+    for key, initial in adapted.initial_adapter.weights().items():
+        if key.endswith(_FACTORS_A):
             weights[key] = torch.cat([weights[key], initial.to(weights[key])], dim=0)
-        elif key.endswith(("lora_B.weight", "lora_embedding_B")):
+        else:
             weights[key] = torch.cat([weights[key], -initial.to(weights[key])], dim=1)
     growth = math.sqrt(2) if config.use_rslora else 2  # Keeps the scale s.
     config.init_lora_weights = True

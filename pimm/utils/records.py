@@ -40,6 +40,11 @@ def remember(name: str, find: Callable[[], Any]) -> Any:
     return records[name]
 
 
+def current_records() -> Records:
+    """All that the run has recorded so far."""
+    return _current.get() or {}
+
+
 def recalled(name: str) -> Any:
     """The value that the run has recorded as `name`, or None."""
     return (_current.get() or {}).get(name)

@@ -81,7 +81,7 @@ def test_weights_that_pissa_changed_are_saved_and_earlier_checkpoints_without_th
     model = trained(Tuned(init_lora_weights="pissa"))
     assert sum(key.endswith("base_layer.weight") for key in model.state_dict()) == 2
     model._source["crc32"] = model._checksum_with_changed
-    earlier = {key: value for key, value in model.state_dict().items() if "base_layer" not in key}
+    earlier = {key: value for key, value in model.state_dict().items() if "lora_" in key or "source" in key}
     fresh = Tuned(init_lora_weights="pissa")
     fresh.load_state_dict(earlier)
     assert torch.equal(fresh(X), model(X))

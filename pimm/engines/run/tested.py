@@ -17,7 +17,7 @@ from pimm.checkpoint.store import BEST
 from pimm.checkpoint.weights import find_checkpoint, load_weights, read_weights
 from pimm.engines.run.folder import read_record
 from pimm.engines.run.mirror import local_files, upload_files
-from pimm.models.builder import MODELS
+from pimm.models.builder import build_run_model
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import AnyPath, RemotePath, as_path, list_files
@@ -33,7 +33,7 @@ def load_tested_model(cfg: Any) -> nn.Module:
         is_in_run = weight.parent.name == "model" and _is_run(weight.parent.parent)
         fresh = Path("exp", Path(cfg.filename or "run").stem, comm.broadcast(time.strftime("test-%Y%m%d-%H%M%S")))
         cfg.save_path = str(weight.parent.parent if is_in_run else fresh)
-    model = MODELS.build(cfg.model, where="model")
+    model = build_run_model(cfg)
     load_weights(model, read_weights(weight, is_ema, cfg.allow_pickle), strict=True)
     logger.info(f"Testing {'the average in ' if is_ema else ''}{weight}")
     return model

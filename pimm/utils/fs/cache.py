@@ -11,7 +11,7 @@ from pimm.utils.fs.atomic import write_atomically
 __all__ = ["CARRIED_NAME", "cache_dir", "carried", "carry", "forget_carried", "write_atomically", "written_once"]
 
 #: The places in the cache whose files may travel with a run.
-CARRIED_NAME = re.compile(r"(indexes|lengths)/\w[\w.]*")
+CARRIED_NAME = re.compile(r"(indexes|lengths|references)/\w[\w.]*")
 _carried: set[Path] = set()
 
 

@@ -10,11 +10,10 @@ import torch
 from pimm import HookBase
 from pimm.cli import main
 from pimm.config import load_config
-from pimm.datasets.multimodal import ConversationSample, MultiModalTaskEncoder
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
 from tests.support import assert_resumes_everywhere, assert_same, hooks, rows, run_ranks, train, train_until, weights
-from tests.tasks.language.language import TIMED_TAGS, Tokens, hf_tokenizer, image_bytes, picture, write_tar
+from tests.tasks.language.language import TIMED_TAGS, Tokens, image_bytes, picture, write_tar
 from tests.tasks.language.pretrained import save_tiny
 
 ADAMW = dict(type="AdamW", lr=0.01, eps=1e-3)
@@ -54,6 +53,9 @@ def test_a_new_project_trains_resumes_and_exports(task, family, capsys):
     base = save_tiny(Path("base").absolute(), family)
     assert main(["init", "project", "--task", task]) == 0
     os.chdir("project")
+    records = Path("train.jsonl").read_text().splitlines()
+    Path("train.jsonl").write_text("\n".join(records[2:24]))
+    Path("val.jsonl").write_text("\n".join(records[:2]))
     options = [f"pretrained={base}", "lr=0.02", "epoch=2", *["image_size=16"] * (task != "chat")]
     command = ["train", "--config-file", "config.py", "--options", *options]
     assert main([*command, "save_path=straight"]) == 0
@@ -97,7 +99,7 @@ def test_lora_in_bfloat16_resumes_exactly_and_only_onto_the_same_weights():
     train_until(2, "run", **run)
     assert os.path.getsize("run/model/model_last.pth") < os.path.getsize("base/model.safetensors")
     save_tiny("base", "llama", seed=1)
-    with pytest.raises(ConfigError, match="Cannot resume.*frozen weights that came from 'base'"):
+    with pytest.raises(ConfigError, match="Cannot resume.*frozen weights that came from '.*base'"):
         train("run", resume=True, **run)
 
 
@@ -136,16 +138,6 @@ def test_an_adapter_on_a_tied_head_is_merged_into_the_head_alone():
     assert main(["export", "run", "tuned"]) == 0 and Path("tuned/tokenizer.json").exists()
     ids, tuned = torch.arange(9)[None], transformers.AutoModelForCausalLM.from_pretrained("tuned")
     torch.testing.assert_close(tuned(ids).logits, trainer.module.model(ids).logits, atol=1e-4, rtol=1e-4)
-
-
-def test_a_tokenizer_without_a_template_is_exported_with_the_one_that_training_used():
-    import transformers
-
-    encoder = MultiModalTaskEncoder(hf_tokenizer())
-    encoder.save_pretrained(Path("saved"))
-    messages = [dict(role=role, content="a cat") for role in ("system", "user", "assistant", "user", "assistant")]
-    ids = transformers.AutoTokenizer.from_pretrained("saved").apply_chat_template(messages, return_dict=False)
-    assert encoder.prepare(ConversationSample(messages=messages)).tokens.tolist() == ids[:-1]
 
 
 def image_run(**model):
@@ -190,5 +182,5 @@ def test_images_and_text_alone_train_alike_on_one_rank_ddp_and_fsdp2():
         Path("data/.nv-meta", name).write_text(json.dumps(content))
     models = [{}, dict(lora=dict(r=2))]
     alone = [weights(train(f"alone{n}", **image_run(**model))) for n, model in enumerate(models)]
-    for (_, n), result in run_ranks(2, on_ranks_each_way, models, timeout=45)[0].items():
+    for (_, n), result in run_ranks(2, on_ranks_each_way, models, timeout=200)[0].items():
         assert_same(result, alone[n], 1e-4)

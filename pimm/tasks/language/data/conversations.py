@@ -1,48 +1,70 @@
 """Chats and texts from JSON, JSON Lines, Parquet and Hugging Face datasets."""
 
-import base64
 import contextlib
 import logging
+import math
 import os
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from torch import nn
+
+from pimm.config.config import Config
 from pimm.datasets.builder import DATASETS
-from pimm.datasets.sources.decoding import Limits, decode_image
-from pimm.datasets.sources.files import find_files, with_compressions
+from pimm.datasets.loading.order import permute
+from pimm.datasets.packing.lengths import find_bad_samples
+from pimm.datasets.sources.decoding import Limits
+from pimm.datasets.sources.files import Paths, find_files, with_compressions
 from pimm.datasets.sources.source import Source, unreadable
+from pimm.tasks.language.data.images import ImageFolder, is_file_name, path_or_bytes
 from pimm.tasks.language.data.records import RecordFile
 from pimm.tasks.language.data.tables import DatasetRecords, ParquetRecords, RemoteParquetRecords, names_a_dataset
 from pimm.tasks.language.encoders.config import ImageToken
 from pimm.tasks.language.encoders.records import parse_record
 from pimm.tasks.language.encoders.samples import Sample
+from pimm.tasks.language.encoders.task_encoder import MultiModalTaskEncoder
 from pimm.utils import fs
-from pimm.utils.errors import ConfigError
+from pimm.utils.errors import ConfigError, some
+from pimm.utils.seeding import derive_seed
 
 logger = logging.getLogger("pimm")
 
-_EXTENSIONS = (*with_compressions(".jsonl", ".json"), ".parquet")
-
 Records = RecordFile | ParquetRecords | RemoteParquetRecords | DatasetRecords
+
+_EXTENSIONS = (*with_compressions(".jsonl", ".json"), ".parquet")
+_MOST_HELD_OUT = 1000
 
 
 @DATASETS.register_module()
 class JsonConversations(Source):
-    """`path` is a file, a folder, a brace or glob pattern, the name of a dataset on the Hub, or a list of those.
+    """Records of chats, completions, preferences or plain text, in any mix.
 
-    Images are named relative to `image_folder`, by default the folder of their file. `split`, `subset` and `revision`
-    choose within a Hugging Face dataset.
+    Args:
+        path: A JSON, JSON Lines or Parquet file, a folder, a brace or glob pattern, the name of a dataset on the Hub,
+            or a list of those.
+        image_folder: Where the images that records name lie. By default it is the folder of the record's file.
+        limits: A dict that changes the limits on a record's and an image's size.
+        split: The split of a Hugging Face dataset, by default "train".
+        subset: Its subset.
+        revision: Its revision.
+        holdout: The share of the records that is set aside for validation: whole records, and 1,000 at most. The
+            choice does not depend on the run's seed.
+        held_out: True gives the records that are set aside, and False the others.
+        encoder: A `MultiModalTaskEncoder` or its arguments. It also joins the samples into batches.
+        transform: A list of transforms for each sample, before it is encoded.
     """
 
     def __init__(
         self,
-        path: Any,
+        path: Paths,
         image_folder: str | None = None,
-        limits: Any = None,
+        limits: Mapping[str, int] | None = None,
         split: str | None = None,
         subset: str | None = None,
         revision: str | None = None,
+        holdout: float = 0.0,
+        held_out: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -50,7 +72,8 @@ class JsonConversations(Source):
         if self.image_folder and not fs.as_path(self.image_folder).is_dir():
             raise ConfigError(f"image_folder={self.image_folder!r} is not a folder.")
         self.limits = Limits.from_config(limits)
-        self.image_token = getattr(getattr(self.encoder, "sample_config", None), "image_token", ImageToken()).token_str
+        has_config = isinstance(self.encoder, MultiModalTaskEncoder)
+        self.image_token = (self.encoder.sample_config.image_token if has_config else ImageToken()).token_str
         self.files: list[Records] = []
         for entry in path if isinstance(path, list | tuple) and path else [path]:
             if names_a_dataset(entry, _EXTENSIONS):
@@ -62,104 +85,116 @@ class JsonConversations(Source):
         self.set_parts([len(file) for file in self.files])
         if empty := [file.path for file in self.files if not len(file)]:
             logger.warning(f"{len(empty)} of {len(self.files)} files hold no record. The first is {empty[0]}.")
+        self._arguments = dict(path=path, split=split, subset=subset, held_out=held_out or None)
+        #: The numbers of the records that are used, or None for all.
+        self._chosen = _choose_records(self.starts[-1], holdout, held_out)
 
     def _open(self, path: str) -> Records:
         if not path.lower().endswith(".parquet"):
             return RecordFile(path, self.limits)
         return RemoteParquetRecords(path) if fs.is_url(path) else ParquetRecords(path)
 
+    def __len__(self) -> int:
+        return super().__len__() if self._chosen is None else len(self._chosen)
+
+    def _find(self, index: int) -> tuple[Records, int]:
+        """The file that holds a sample, and the record's number in it."""
+        part, number = self.locate(index if self._chosen is None else self._chosen[index])
+        return self.files[part], number
+
+    def record(self, index: int) -> Any:
+        """The record as its file has it."""
+        file, number = self._find(index)
+        try:
+            return file.record(number)
+        except (OSError, ValueError) as error:
+            raise unreadable(file.place(number), error) from error
+
+    def read(self, index: int) -> Sample:
+        return self.parse(self.record(index), index)
+
+    def parse(self, record: object, index: int) -> Sample:
+        """The sample of `record`, which stands at `index`, with its images loaded."""
+        file, number = self._find(index)
+        try:
+            sample = parse_record(record, file.place(number), self.image_token, self._images(file).load)
+            self.limits.check_text(sample)
+        except (OSError, ValueError) as error:
+            raise unreadable(file.place(number), error) from error
+        return sample
+
     def sample_id(self, index: int) -> str:
-        part, place = self.locate(index)
-        return self.files[part].place(place)
+        file, number = self._find(index)
+        return file.place(number)
+
+    def source_files(self) -> list[str]:
+        return [file.path for file in self.files]
+
+    def bind_run(self, cfg: Config, model: nn.Module | None) -> None:
+        """Find the records that the chat template cannot write, before the first step.
+
+        Packing does that for the data that it measures. Remote files are not read through for it.
+        """
+        is_training = all(cfg.data.train.get(key) in (value, value or False) for key, value in self._arguments.items())
+        has_template = isinstance(self.encoder, MultiModalTaskEncoder) and self.encoder.chat.has_template
+        is_measured = is_training and cfg.data.get("packing") is not None
+        if model is None or is_measured or not has_template or not len(self):
+            return
+        if any(map(fs.is_url, [*self.source_files(), self.image_folder or ""])):
+            return
+        bad = find_bad_samples(self, self.encoder, cfg.data.get("max_bad_samples", 0))
+        if len(bad) and not is_training:  # Training counts its bad samples as it meets them.
+            names = some([self.sample_id(index) for index in bad])
+            logger.warning(f"{len(bad)} held-out records cannot be used, and are left out: {names}.")
+            self._chosen = np.delete(np.arange(len(self)) if self._chosen is None else self._chosen, bad)
 
     def remote_spans(self, index: int) -> list[fs.Span]:
         """The record's bytes and, once those are here to name them, its images."""
-        part, place = self.locate(index)
-        file = self.files[part]
-        spans = file.spans(place) if hasattr(file, "spans") else []
-        if self._has_images() and fs.is_url(self.image_folder or file.path) and all(map(fs.is_cached, spans)):
-            paths = (self._spellings(name, file)[0] for name in self._image_names(file, place))
+        file, number = self._find(index)
+        spans = file.spans(number)
+        images = self._images(file)
+        if self._reads_images() and fs.is_url(images.folder) and all(map(fs.is_cached, spans)):
+            paths = (images.spellings(name)[0] for name in self._image_names(file, number))
             spans += [fs.Span(path) for path in paths if fs.is_url(path)]
         return spans
 
-    def _has_images(self) -> bool:
+    def _images(self, file: Records) -> ImageFolder:
+        default = file.path if isinstance(file, DatasetRecords) else os.path.dirname(file.path)
+        return ImageFolder(self.image_folder or default, self.limits)
+
+    def _reads_images(self) -> bool:
         return getattr(self.encoder, "image_processor", True) is not None
 
-    def _image_names(self, file: Records, place: int) -> list[str]:
-        """Of the images that are files. A damaged record has none, and is reported when it is read."""
+    def _image_names(self, file: Records, number: int) -> list[str]:
+        """The images of a record that are files. A damaged record has none, and is reported when it is read."""
+        images: Sequence[object] = ()
         with contextlib.suppress(ValueError):
-            sample = parse_record(file.record(place), "", self.image_token, _path_or_bytes)
-            return [image for image in getattr(sample, "images", ()) if isinstance(image, str) and _is_file_name(image)]
-        return []
+            images = getattr(parse_record(file.record(number), "", self.image_token, path_or_bytes), "images", ())
+        return [image for image in images if isinstance(image, str) and is_file_name(image)]
 
-    def read(self, index: int) -> Sample:
-        part, place = self.locate(index)
-        file = self.files[part]
-        try:
-            record = file.record(place)
-            sample = parse_record(record, file.place(place), self.image_token, lambda image: self._image(image, file))
-            self.limits.check_text(sample)
-            return sample
-        except (OSError, ValueError) as error:
-            raise unreadable(file.place(place), error) from error
-
-    def _spellings(self, name: str, file: Records) -> list[str]:
-        """The image's path, also as Windows and macOS would spell it."""
-        folder = self.image_folder or (file.path if isinstance(file, DatasetRecords) else os.path.dirname(file.path))
-        name = name.removeprefix("file://")
-        spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
-        join = fs.join if fs.is_url(folder) else os.path.join
-        return [str(join(folder, own)) for own in dict.fromkeys(spellings) if own == name or not fs.is_url(own)]
-
-    def _image_path(self, name: str, file: Records) -> str:
-        paths = self._spellings(name, file)
-        return next(filter(_is_file, paths), paths[0])
-
-    def _image(self, image: Any, file: Records) -> Any:
-        image = _path_or_bytes(image)
-        is_inline = isinstance(image, bytes) or image.startswith("data:")
-        if not is_inline and not _is_file_name(image):
-            raise ValueError(f"the image {image} is not local to image_folder. Put it there, and give its name")
-        path = "given inline" if is_inline else self._image_path(image, file)
-        try:
-            if is_inline:
-                data = image if isinstance(image, bytes) else base64.b64decode(image.partition(",")[2])
-                return decode_image(data, self.limits)
-            if not _is_file(path):
-                raise ValueError("there is no such file. Check image_folder")
-            self.limits.check_size(fs.file_size(path), "it")
-            with fs.open_file(path) as source:
-                return decode_image(source.read(), self.limits)
-        except Exception as error:
-            raise ValueError(f"image {path}: {error}") from error
-
-    def fingerprint(self) -> Any:
+    def fingerprint(self) -> object:
         """The settings and the files, with the images that they name instead of whatever else is in those folders."""
         files = ascii([(file.path, file.stamp) for file in self.files]).encode()
-        has_images = self._has_images()
-        return {**vars(self), "files": files, "image_folder": has_images and ascii(list(self._image_stamps())).encode()}
+        images = ascii(list(self._image_stamps())).encode() if self._reads_images() else None
+        return {**vars(self), "files": files, "image_folder": images, "_arguments": None}
 
-    def _image_stamps(self) -> Iterator[Any]:
-        folders = [self.image_folder or os.path.dirname(file.path) for file in self.files]
-        for folder in filter(fs.is_url, dict.fromkeys(folders)):  # A listing takes far fewer requests than stamps.
+    def _image_stamps(self) -> Iterator[object]:
+        folders = dict.fromkeys(self._images(file).folder for file in self.files)
+        for folder in filter(fs.is_url, folders):  # A listing takes far fewer requests than stamps.
             yield fs.RemotePath(folder).entries(recursive=True)
-        for file in (file for file, folder in zip(self.files, folders, strict=True) if not fs.is_url(folder)):
-            for place in range(len(file)):
-                yield from (fs.file_stamp(self._image_path(name, file)) for name in self._image_names(file, place))
+        for file in self.files:
+            images = self._images(file)
+            for number in range(0 if fs.is_url(images.folder) else len(file)):
+                yield from (fs.file_stamp(images.find(name)) for name in self._image_names(file, number))
 
 
-def _is_file_name(image: str) -> bool:
-    """A record does not get to choose a host for pimm to contact."""
-    return not image.startswith("data:") and "://" not in image.removeprefix("file://")
-
-
-def _is_file(path: str) -> bool:
-    return fs.known_file(path) is not None or fs.as_path(path).is_file()
-
-
-def _path_or_bytes(image: Any) -> Any:
-    """A table holds an image as dict(bytes=..., path=...), with either."""
-    image = image.get("bytes") or image.get("path") if isinstance(image, dict) else image
-    if not isinstance(image, str | bytes):
-        raise ValueError("each image must be given by its path")
-    return image
+def _choose_records(total: int, holdout: float, held_out: bool) -> np.ndarray | None:
+    if not 0 <= holdout < 1 or (held_out and not holdout):
+        raise ConfigError(f"holdout={holdout} must be below 1, and above 0 for held_out=True.")
+    if not holdout:
+        return None
+    if total < 2:
+        raise ConfigError(f"holdout={holdout} cannot spare any of {total} records. Give more, or set evaluate=False.")
+    count = min(math.ceil(holdout * total), _MOST_HELD_OUT, total - 1)
+    set_aside = np.sort(permute(np.arange(count), total, derive_seed("holdout")))
+    return set_aside if held_out else np.delete(np.arange(total), set_aside)

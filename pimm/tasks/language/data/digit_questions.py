@@ -30,14 +30,19 @@ def write_digit_questions() -> Path:
     Each image has four samples, with parts `png` and `json`. No image of the second split is in the first.
     """
     folder = cache_dir("examples", f"digit-questions-v{_VERSION}")
-    if not (folder / "done").exists():
+    if not _is_whole(folder):
         for split in ("train", "val"):
             samples = _samples(split)
             for number, start in enumerate(range(0, len(samples), _SAMPLES_A_SHARD)):
                 path = folder / f"{split}-{number:03}.tar"
-                write_atomically(path, _archive(samples[start : start + _SAMPLES_A_SHARD]), replace=False)
+                is_empty = path.exists() and not path.stat().st_size
+                write_atomically(path, _archive(samples[start : start + _SAMPLES_A_SHARD]), replace=is_empty)
         write_atomically(folder / "done", b"")
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / "done").exists() and all(shard.stat().st_size for shard in folder.glob("*.tar"))
 
 
 def _samples(split: str) -> list[dict[str, bytes]]:
@@ -48,7 +53,8 @@ def _samples(split: str) -> list[dict[str, bytes]]:
         png = io.BytesIO()
         Image.fromarray((np.asarray(pixels) * (255 / 16)).astype(np.uint8)).save(png, "PNG")
         for number, (question, answer) in enumerate(_questions(int(digit))):
-            key, text = f"{split}{index:04}-{number}", json.dumps({"question": question, "answer": answer})
+            key = f"{split}{index:04}-{number}"
+            text = json.dumps({"question": question, "answer": answer})
             samples.append({f"{key}.png": png.getvalue(), f"{key}.json": text.encode()})
     return samples
 

@@ -26,10 +26,12 @@ _KINDS[list(b'",[{]}')] = _QUOTE, _COMMA, _OPENS, _OPENS, _CLOSES, _CLOSES
 
 
 class RecordFile:
-    """A file that is compressed, in UTF-16, or has bare carriage returns is read from a plain copy in the cache."""
+    """The records of one file. One that is compressed, in UTF-16, or has bare carriage returns is read from a copy."""
 
     def __init__(self, path: str, limits: Limits) -> None:
-        self.path, self.limits, self.stamp = path, limits, file_stamp(path)
+        self.path = path
+        self.limits = limits
+        self.stamp = file_stamp(path)
         try:
             if is_url(path):
                 self._index_remote()
@@ -44,17 +46,21 @@ class RecordFile:
         self._plain = self._plain_copy()
         edges = self._list_edges()
         self.is_list = edges is not None
-        self._numbers, self._starts, self._stops = self._index(self._line_edges() if edges is None else edges)
+        if edges is None:
+            edges = self._line_edges()
+        self._numbers, self._starts, self._stops = self._index(edges)
 
     def _index_remote(self) -> None:
-        """Building it reads the whole file, so it is cached."""
+        """Building an index reads the whole file, so that of a remote one is cached."""
         cached = remote_index(self.path, f"v{_INDEX_VERSION}.npz")
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(cached) as arrays:
             self._numbers, self._starts, self._stops = arrays["records"]
-            self.is_list, self._plain = bool(arrays["is_list"]), self.path if arrays["is_plain"] else self._plain_copy()
+            self.is_list = bool(arrays["is_list"])
+            self._plain = self.path if arrays["is_plain"] else self._plain_copy()
             return
         self._build_index()
-        records, content = np.stack([self._numbers, self._starts, self._stops]), io.BytesIO()
+        records = np.stack([self._numbers, self._starts, self._stops])
+        content = io.BytesIO()
         np.savez(content, records=records, is_list=self.is_list, is_plain=self._plain == self.path)
         write_atomically(cached, content.getvalue())
 
@@ -107,21 +113,15 @@ class RecordFile:
             if ".jsonl" in os.path.basename(self.path).lower():  # Lines after all, of which the first is damaged.
                 return None
             raise
-        return edges if first.startswith(b"[") else np.array([edges[0] - 1, edges[-1] + 1])
+        if first.startswith(b"["):
+            return edges
+        return np.array([edges[0] - 1, edges[-1] + 1])
 
     def _scan(self) -> np.ndarray:
         """Follows the depth of the brackets outside strings, to the one that closes the first."""
-        edges, depth, quotes, carried = [np.zeros(0, np.int64)], 0, 0, b""
-        for offset, chunk in self._chunks():
-            # Escapes are blanked, so that each quote that remains opens or closes a string.
-            text = (carried + chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")[len(carried) :]
-            carried = b"\\" if text.endswith(b"\\") else b""
-            kinds = _KINDS[np.frombuffer(text, np.uint8)]
-            places = np.flatnonzero(kinds)
-            kinds = kinds[places]
-            seen = quotes + np.cumsum(kinds == _QUOTE)
-            quotes, outside = int(seen[-1]) if len(seen) else quotes, (seen % 2 == 0) & (kinds != _QUOTE)
-            places, kinds = offset + places[outside], kinds[outside]
+        edges = [np.zeros(0, np.int64)]
+        depth = 0
+        for places, kinds in _punctuation(self._chunks()):
             depths = depth + np.cumsum((kinds == _OPENS).astype(np.int64) - (kinds == _CLOSES))
             if depths.max(initial=0) > self.limits.max_json_depth:
                 raise ValueError(f"the JSON is nested deeper than limits.max_json_depth={self.limits.max_json_depth}")
@@ -130,7 +130,8 @@ class RecordFile:
                 if not self._is_blank(int(closed[0]) + 1):
                     raise ValueError(f"the JSON ends at line {self._line(closed[0])}, but the file goes on")
                 return np.concatenate(edges)
-            depth = int(depths[-1]) if len(depths) else depth
+            if len(depths):
+                depth = int(depths[-1])
         start = int(np.concatenate(edges)[-1]) + 1
         head = self._read(start, _CHUNK)
         raise ValueError(f"the JSON does not end after line {self._line(start + len(head) - len(head.lstrip()))}")
@@ -140,13 +141,15 @@ class RecordFile:
 
     def _index(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The number, start and end of each stretch between two edges that is not blank."""
-        starts, stops = edges[:-1] + 1, edges[1:]
+        starts = edges[:-1] + 1
+        stops = edges[1:]
         is_record = stops > starts
         for offset, chunk in self._chunks():
             numbers = np.arange(*np.searchsorted(starts, [offset, offset + len(chunk)]))
             is_doubtful = np.isin(np.frombuffer(chunk, np.uint8)[starts[numbers] - offset], list(_BLANK))
             for number in numbers[is_doubtful & is_record[numbers]].tolist():
-                start, stop = int(starts[number]), int(stops[number])
+                start = int(starts[number])
+                stop = int(stops[number])
                 if not chunk[start - offset : stop - offset].strip(_BLANK):
                     is_record[number] = not self._is_blank(offset + len(chunk), stop)
         return np.flatnonzero(is_record), starts[is_record], stops[is_record]
@@ -156,15 +159,38 @@ class RecordFile:
 
     def place(self, number: int) -> str:
         """`file:line`, or `file[index]` in a list."""
-        return f"{self.path}[{number}]" if self.is_list else f"{self.path}:{self._numbers[number] + 1}"
+        if self.is_list:
+            return f"{self.path}[{number}]"
+        return f"{self.path}:{self._numbers[number] + 1}"
 
     def spans(self, number: int) -> list[Span]:
-        return [Span(self._plain, int(self._starts[number]), int(self._stops[number]))] if is_url(self._plain) else []
+        """The remote bytes of a record."""
+        if not is_url(self._plain):
+            return []
+        return [Span(self._plain, int(self._starts[number]), int(self._stops[number]))]
 
     def record(self, number: int) -> Any:
-        start, size = int(self._starts[number]), int(self._stops[number] - self._starts[number])
+        start = int(self._starts[number])
+        size = int(self._stops[number]) - start
         self.limits.check_record_size(size)
         try:
             return decode_json(decode_text(self._read(start, size)), self.limits)
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not JSON: {error.msg} at column {error.pos + 1}") from None
+
+
+def _punctuation(chunks: Iterator[tuple[int, bytes]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each chunk of JSON, the places and kinds of its brackets and commas outside strings."""
+    quotes = 0
+    open_escape = b""
+    for offset, chunk in chunks:
+        # Escapes are blanked, so that each quote that remains opens or closes a string.
+        text = (open_escape + chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")[len(open_escape) :]
+        open_escape = b"\\" if text.endswith(b"\\") else b""
+        kinds = _KINDS[np.frombuffer(text, np.uint8)]
+        places = np.flatnonzero(kinds)
+        kinds = kinds[places]
+        is_quote = kinds == _QUOTE
+        is_outside = ((quotes + np.cumsum(is_quote)) % 2 == 0) & ~is_quote
+        quotes += int(np.count_nonzero(is_quote))
+        yield offset + places[is_outside], kinds[is_outside]

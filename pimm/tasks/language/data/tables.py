@@ -18,10 +18,11 @@ _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*")
 
 
 class ParquetRecords:
-    """A row of a Parquet file costs its whole row group, so the file is first unpacked into the cache."""
+    """A local Parquet file. A row costs its whole row group, so the file is first unpacked into the cache."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.stamp = path, file_stamp(path)
+        self.path = path
+        self.stamp = file_stamp(path)
         self._rows = len(_mapped(path, self.stamp))
 
     def __len__(self) -> int:
@@ -30,13 +31,17 @@ class ParquetRecords:
     def place(self, number: int) -> str:
         return f"{self.path}[{number}]"
 
+    def spans(self, number: int) -> list[Span]:
+        return []
+
     def record(self, number: int) -> Any:
         return _first_row(_mapped(self.path, self.stamp).slice(number, 1))
 
 
 @lru_cache(maxsize=2**14)
-def _mapped(path: str, stamp: Any) -> Any:
-    arrow, parquet = import_extra("pyarrow", "hf"), import_extra("pyarrow.parquet", "hf")
+def _mapped(path: str, stamp: object) -> Any:
+    arrow = import_extra("pyarrow", "hf")
+    parquet = import_extra("pyarrow.parquet", "hf")
     if file_stamp(path) != stamp:
         raise ValueError("the file has changed since the run started")
 
@@ -53,10 +58,11 @@ def _mapped(path: str, stamp: Any) -> Any:
 
 
 class RemoteParquetRecords:
-    """Only the footer is read at first. A row group is unpacked into the bounded cache when a row of it is wanted."""
+    """A remote Parquet file. Only its footer is read at first, and a row group when a row of it is wanted."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.stamp = path, file_stamp(path)
+        self.path = path
+        self.stamp = file_stamp(path)
         try:
             with open_file(path) as file:
                 self._metadata = import_extra("pyarrow.parquet", "hf").read_metadata(file)
@@ -80,7 +86,8 @@ class RemoteParquetRecords:
 
     def spans(self, number: int) -> list[Span]:
         group = bisect_right(self._firsts, number) - 1
-        return [] if remote_file(self.path).touch(f"group{group}") else [self._spans[group]]
+        is_unpacked = remote_file(self.path).touch(f"group{group}")
+        return [] if is_unpacked else [self._spans[group]]
 
     def record(self, number: int) -> Any:
         group = bisect_right(self._firsts, number) - 1
@@ -90,10 +97,12 @@ class RemoteParquetRecords:
                 return _first_row(_mapped_group(str(path)).slice(number - self._firsts[group], 1))
 
     def _unpack(self, group: int) -> Any:
-        arrow, parquet = import_extra("pyarrow", "hf"), import_extra("pyarrow.parquet", "hf")
+        arrow = import_extra("pyarrow", "hf")
+        parquet = import_extra("pyarrow.parquet", "hf")
         with open_file(self.path) as file:
             source = parquet.ParquetFile(file, metadata=self._metadata, pre_buffer=False)
-            table, content = source.read_row_group(group, use_threads=False), arrow.BufferOutputStream()
+            table = source.read_row_group(group, use_threads=False)
+        content = arrow.BufferOutputStream()
         with arrow.ipc.new_stream(content, table.schema) as target:
             target.write_table(table)
         return content.getvalue()
@@ -106,7 +115,7 @@ def _mapped_group(path: str) -> Any:
         return arrow.ipc.open_stream(file).read_all()
 
 
-def names_a_dataset(path: Any, extensions: tuple[str, ...]) -> bool:
+def names_a_dataset(path: object, extensions: tuple[str, ...]) -> bool:
     """Whether `path` is for the `datasets` library: a folder that it saved, a dataset's clone, or a name on the Hub."""
     if not isinstance(path, str | os.PathLike) or is_url(path):
         return False
@@ -146,13 +155,17 @@ class DatasetRecords:
             dataset = dataset[split or "train"]
         elif _is_saved(name) and (split or subset or revision):
             raise ConfigError(f"{name} holds a single split. Leave out split, subset and revision.")
-        self.stamp, self._dataset = dataset._fingerprint, dataset.with_format("arrow")
+        self.stamp = dataset._fingerprint
+        self._dataset = dataset.with_format("arrow")
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def place(self, number: int) -> str:
         return f"{self.path}[{number}]"
+
+    def spans(self, number: int) -> list[Span]:
+        return []
 
     def record(self, number: int) -> Any:
         return _first_row(self._dataset[number])

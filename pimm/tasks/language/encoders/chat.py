@@ -1,192 +1,215 @@
-"""Writes a conversation by its chat template, with the assistant's turns supervised through their stop tokens."""
+"""Writes a chat as sequences of text, in which the assistant's turns are supervised through their stop tokens."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
 from typing import Any
 
-from pimm.datasets import tally
+from pimm.config.config import plain
+from pimm.tasks.language.encoders import templates
 from pimm.tasks.language.encoders.config import MultiModalSampleConfig
-from pimm.tasks.language.encoders.records import REASONING_FIELDS
-from pimm.tasks.language.encoders.text import Piece, start_tokens, stop_string
-from pimm.tasks.language.encoders.turns import Messages, Rendering
+from pimm.tasks.language.encoders.dialect import Dialect
+from pimm.tasks.language.encoders.messages import Message, is_answer, reasoning_of
+from pimm.tasks.language.encoders.text import ChatTokenizer, Piece, Tokenizer, start_tokens, stop_string
+from pimm.tasks.language.encoders.turns import MARK, ChatError, TurnFinder, join_turns
 from pimm.utils.errors import ConfigError
 
-logger = logging.getLogger("pimm")
-
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_CHANGE_TEMPLATE = "Set multimodal_sample_config.chat_template to one that"
+Tools = Sequence[Mapping[str, Any]]
 
 
-def is_answer(message: Mapping[str, Any]) -> bool:
-    """Whether a message is supervised. `weight=0` marks an assistant's turn that is only context."""
-    return message["role"] == "assistant" and message.get("weight") != 0
+def chat_format(
+    tokenizer: Tokenizer, config: MultiModalSampleConfig, image_template: object = None, takes_parts: bool = False
+) -> "ChatFormat":
+    """The format for the config's template, else the processor's `image_template`, else the tokenizer's, else none."""
+    template = config.chat_template or image_template or getattr(tokenizer, "chat_template", None)
+    if not template and not config.extend_template:
+        return PlainFormat(tokenizer, config)
+    if not isinstance(tokenizer, ChatTokenizer):
+        raise ConfigError(f"{type(tokenizer).__name__} cannot apply a chat template. Use a Hugging Face tokenizer.")
+    return TemplateFormat(tokenizer, config, template or _plain_template(tokenizer, config), takes_parts)
 
 
-class ChatFormat:
-    """Writes a conversation by the chat template, else as `USER: ... ASSISTANT: ...` and the stop token.
+class TemplateFormat:
+    """Writes chats by a chat template: Jinja source, or several by name, with "tool_use" for chats with tools."""
 
-    With a `processor`, the template is the processor's, and each message reaches it as a list of text and image parts.
-    """
+    has_template = True
 
-    def __init__(self, tokenizer: Any, config: MultiModalSampleConfig, processor: Any = None) -> None:
-        self.tokenizer, self.config, self.processor = tokenizer, config, processor
-        own = (getattr(owner, "chat_template", None) for owner in (processor, tokenizer))
-        self.template = config.chat_template or next(filter(None, own), None)
-        self.has_template = bool(self.template)
-        if self.has_template and not hasattr(tokenizer, "apply_chat_template"):
-            raise ConfigError(f"{type(tokenizer).__name__} cannot apply a chat_template. Use a Hugging Face tokenizer.")
-        self._date = None
-        if "strftime_now" in str(self.template):
-            self._date = datetime.fromisoformat(config.date or datetime.now().date().isoformat())
-        self.is_quiet = False
-        self._warned: set[str] = set()
+    def __init__(
+        self, tokenizer: ChatTokenizer, config: MultiModalSampleConfig, template: Any, takes_parts: bool
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.config = config
+        self.takes_parts = takes_parts
+        stops = [config.stop_string, getattr(tokenizer, "eos_token", None), *getattr(tokenizer, "generation_stops", ())]
+        self._known_stops = list(dict.fromkeys(filter(None, stops)))
+        sources = dict(template) if isinstance(template, Mapping) else {"default": template}
+        for name in config.chat_template_kwargs or {}:
+            if not any(name in source for source in sources.values()):
+                raise ConfigError(f"chat_template_kwargs sets {name!r}, but the chat template has no such variable.")
+        self._dialects = {name: self._dialect(self._with_settings(source)) for name, source in sources.items()}
 
-    def fingerprint(self) -> Any:
-        return self.tokenizer, self.config, self.template, str(self._date)
+    def fingerprint(self) -> object:
+        return self.tokenizer, self.config, self.template(), self._known_stops, Dialect, TurnFinder
 
-    def warn(self, key: str, problem: str, counter: str | None = None) -> None:
-        """Log a problem the first time that this process meets it, and count it each time as `data/<counter>`."""
-        if self.is_quiet:
-            return
-        if counter:
-            tally.count(counter)
-        if problem not in self._warned:
-            self._warned.add(problem)
-            logger.warning(f"Sample {key!r}: {problem}")
+    def template(self) -> str | dict[str, str]:
+        """The template with the run's settings written into it, as training uses it and as it is exported."""
+        sources = {name: dialect.source for name, dialect in self._dialects.items()}
+        return sources["default"] if list(sources) == ["default"] else sources
 
-    def pieces(
-        self,
-        messages: Messages,
-        tools: Sequence[Any] = (),
-        options: Mapping[str, Any] | None = None,
-        key: str = "",
-        has_images: bool = True,
-    ) -> list[Piece]:
-        """The conversation's text, with the assistant's turns supervised. `options` are variables of the template."""
-        if self.config.system is not None and all(message["role"] != "system" for message in messages):
-            messages = [{"role": "system", "content": self.config.system}, *messages]
-        options = {**(self.config.chat_template_kwargs or {}), **(options or {})}
-        for name in [name for name in options if name not in str(self.template)]:
-            self.warn(key, f"the chat template has no variable {name!r}, which chat_template_kwargs sets.")
-        if not self.has_template:
-            return self._fallback(messages, tools, key)
-        if self._date and not self.config.date:
-            self.warn(
-                key,
-                "the chat template writes today's date, so a run that is resumed or repeated on another day sees other "
-                f"tokens. Set multimodal_sample_config.date='{self._date:%Y-%m-%d}'.",
-            )
-        options = {"tools": list(tools) or None, **options}
-        chat = Rendering(messages, lambda part, prompt: self._render(part, prompt, has_images, options))
-        self._warn_of_omissions(messages, tools, chat.text, chat.dropped, key)
-        pieces, done = [], 0
-        for turn, message in enumerate(messages):
-            if is_answer(message) and turn not in chat.dropped:
-                start, (end, added) = max(chat.start(turn), done), self._end(chat, turn, key)
-                pieces += [Piece(chat.text[done:start], False), Piece(chat.text[start:end] + added, True)]
-                done = max(start, end)
-        return [*pieces, Piece(chat.text[done:], False)]
+    def stops(self) -> list[str]:
+        """The texts that end an answer in training."""
+        return list(dict.fromkeys(stop for dialect in self._dialects.values() for stop in dialect.stops.known))
 
-    def _render(self, messages: Messages, prompt: bool, has_images: bool, options: Mapping[str, Any]) -> str:
-        if self.processor is not None:
-            messages = [{**message, "content": self._parts(message, has_images)} for message in messages]
-        template: Any = self.template
-        if isinstance(template, Mapping):
-            template = template.get("tool_use" if options.get("tools") else "default", template.get("default"))
-        if date := self._date:
-            template = _TODAY.sub(lambda call: repr(date.strftime(call[2])), template)
-        # A processor renders as its tokenizer does, but takes variables that the template lacks for its own settings.
-        return self.tokenizer.apply_chat_template(
-            list(messages), chat_template=template, tokenize=False, add_generation_prompt=prompt, **options
-        )
+    def sequences(
+        self, messages: Sequence[Message], tools: Tools = (), variables: Mapping[str, Any] | None = None
+    ) -> list[list[Piece]]:
+        """One sequence, or several where the template rewrites earlier turns. `variables` are the template's."""
+        try:
+            dialect, messages, variables = self._prepare(messages, tools, variables)
+            turns = dialect.turns(messages, variables)
+            _check_tools(turns[-1].prompt, tools)
+            whole = dialect.render(messages, False, variables)
+        except ChatError as error:
+            raise self._with_remedy(error) from error
+        sequences = join_turns(turns)
+        written = turns[-1].prompt + turns[-1].answer
+        if whole.startswith(written):
+            sequences[-1].append(Piece(whole[len(written) :], False))
+        return sequences
+
+    def prompt(self, messages: Sequence[Message], tools: Tools = (), variables: Mapping[str, Any] | None = None) -> str:
+        """The text from which the model answers these messages."""
+        try:
+            dialect, messages, variables = self._prepare(messages, tools, variables)
+            prompt = dialect.prompt(messages, variables)
+            _check_tools(prompt, tools)
+        except ChatError as error:
+            raise self._with_remedy(error) from error
+        return prompt
 
     def around_image(self, image_token: str) -> tuple[str, str]:
         """What the template writes before and after an image's placeholder, for images that stand in plain text."""
-        content = f"\ufdd0{self.config.image_token.token_str}\ufdd1"
-        text = self._render([{"role": "user", "content": content}], False, True, {}) if self.has_template else ""
-        found = re.search(f"\ufdd0(.*){re.escape(image_token)}(.*)\ufdd1", text, re.DOTALL)
+        question = {"role": "user", "content": f"{MARK}{self.config.image_token.token_str}{MARK}"}
+        text = self._dialect_for(()).render([question], False)
+        found = re.search(f"{MARK}(.*){re.escape(image_token)}(.*){MARK}", text, re.DOTALL)
         return (found[1], found[2]) if found else ("", "")
 
-    def _parts(self, message: Mapping[str, Any], has_images: bool) -> Any:
-        """The content as a list. The line breaks that LLaVA's form puts around an image are the template's to write."""
-        content, mark = message["content"], self.config.image_token.token_str
-        pattern = f"\n?{re.escape(mark)}\n?" if has_images and message["role"] != "assistant" else "(?!)"
-        parts = []
-        for given in getattr(content, "parts", None) or [content]:
-            texts = ["", ""] if given is None else re.split(pattern, given)
-            for number, text in enumerate(texts):
-                parts += [{"type": "image"}] * bool(number) + [{"type": "text", "text": text}] * bool(text)
-        return parts or [{"type": "text", "text": ""}]
+    def _prepare(
+        self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any] | None
+    ) -> tuple[Dialect, list[Message], dict[str, Any]]:
+        dialect = self._dialect_for(tools)
+        for name, value in (variables or {}).items():
+            if value and name not in dialect.source:
+                raise ChatError(f"the chat template has no variable {name!r}, which chat_template_kwargs sets")
+        messages = dialect.translate(_with_system(messages, self.config), self.config.extend_template)
+        return dialect, messages, {"tools": list(tools) or None, **(variables or {})}
 
-    def _end(self, chat: Rendering, turn: int, key: str) -> tuple[int, str]:
-        """Where a turn ends, and the stop string to add if the template writes none."""
-        if turn not in chat.ends or chat.messages[turn].get("tool_calls"):
-            end = chat.end_by_prefix(turn, self._stops)
-            if chat.text[:end].endswith((*self._stops, chat.closer(turn) or "\ufdd0")):
-                return end, ""
-        else:
-            end, closer = chat.ends[turn], chat.closer(turn)
-            rest = chat.text[end:].lstrip()
-            wanted = [self.config.stop_string] if self.config.stop_string else []
-            if closer or not wanted:
-                wanted += [*self._stops, closer]
-            if stop := next((stop for stop in wanted if stop.strip() and rest.startswith(stop.strip())), None):
-                return len(chat.text) - len(rest) + len(stop.strip()), ""
-        if self.config.stop_string is None:
-            self.warn(
-                key,
-                "the chat template ends an answer with no stop token, so the model does not learn to stop. "
-                "Set multimodal_sample_config.stop_string to add one.",
+    def _dialect_for(self, tools: Tools) -> Dialect:
+        for name in ("tool_use", "default") if tools else ("default",):
+            if name in self._dialects:
+                return self._dialects[name]
+        raise ConfigError(
+            f"The tokenizer has the chat templates {', '.join(self._dialects)}, and no default. "
+            "Set multimodal_sample_config.chat_template to the source of one."
+        )
+
+    def _dialect(self, source: str) -> Dialect:
+        image_token = self.config.image_token.token_str
+        return Dialect(self.tokenizer, source, self._known_stops, image_token, self.takes_parts)
+
+    def _with_settings(self, source: str) -> str:
+        """Each preamble runs before those that were added earlier."""
+        config = self.config
+        if templates.writes_date(source):
+            source = templates.with_date(source, config.today())
+        source = templates.with_defaults(source, plain(config.chat_template_kwargs or {}))
+        if config.extend_template and not self.takes_parts:
+            if not self._dialect(source).writes_system():
+                source = templates.with_system_as_user(source)
+            if not self._dialect(source).writes_tools():
+                source = templates.with_tools_as_system(source)
+            if not self._dialect(source).writes_calls():
+                source = templates.with_calls_as_text(source)
+        return _with_default_system(source, config, self.takes_parts)
+
+    def _with_remedy(self, error: ChatError) -> ChatError:
+        remedy = "Change the record, or set multimodal_sample_config.chat_template to one that writes it."
+        if not self.config.extend_template and not self.takes_parts:
+            remedy += (
+                " If the template knows no tools, system message or reasoning at all, "
+                "multimodal_sample_config.extend_template=True adds them."
             )
-        return end, self.config.stop_string or ""
+        return ChatError(f"{str(error).rstrip('.')}. {remedy}")
 
-    @cached_property
-    def _stops(self) -> list[str]:
-        """The tokens that may end a turn, longest first."""
-        added = [*getattr(self.tokenizer, "get_added_vocab", dict)(), getattr(self.tokenizer, "eos_token", None)]
-        stops = {stop for stop in (*added, self.config.stop_string) if stop and stop.strip()}
-        return sorted(stops, key=lambda stop: (-len(stop), stop))
 
-    def _warn_of_omissions(
-        self, messages: Messages, tools: Sequence[Any], text: str, dropped: set[int], key: str
-    ) -> None:
-        missing = [f"a message of the {messages[turn]['role']}" for turn in sorted(dropped)]
-        for message in messages:
-            thoughts = {name: message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)}
-            missing += [f"a message's {name}" for name, value in thoughts.items() if value.strip() not in text]
-        if self.has_template and "tool_calls" not in str(self.template):
-            missing += ["a message's tool_calls" for message in messages if message.get("tool_calls")]
-        if any(str(tool.get("function", tool).get("name", "")) not in text for tool in tools if isinstance(tool, dict)):
-            missing.append("the tools")
-        for what in missing:
-            problem = f"the chat template leaves out {what}, which the model never sees. {_CHANGE_TEMPLATE} writes it."
-            self.warn(key, problem, "dropped_chat_parts")
+class PlainFormat:
+    """Writes chats as `USER: ... ASSISTANT: ...` and the stop token, for a tokenizer without a chat template."""
 
-    def _fallback(self, messages: Messages, tools: Sequence[Any], key: str) -> list[Piece]:
+    has_template = False
+
+    def __init__(self, tokenizer: Tokenizer, config: MultiModalSampleConfig) -> None:
+        self.tokenizer = tokenizer
+        self.config = config
+        if config.chat_template_kwargs:
+            raise ConfigError("chat_template_kwargs is set, but the tokenizer has no chat template.")
+
+    def template(self) -> str:
+        """A template that writes the same."""
+        return _with_default_system(_plain_template(self.tokenizer, self.config), self.config, takes_parts=False)
+
+    def stops(self) -> list[str]:
+        return [stop_string(self.tokenizer, self.config)]
+
+    def sequences(
+        self, messages: Sequence[Message], tools: Tools = (), variables: Mapping[str, Any] | None = None
+    ) -> list[list[Piece]]:
+        if tools or variables or any(message.get("tool_calls") or reasoning_of(message) for message in messages):
+            raise ChatError(
+                "the chat has tools, reasoning or chat_template_kwargs, which only a chat template can write. "
+                "Set multimodal_sample_config.chat_template, or extend_template=True."
+            )
+        stop = stop_string(self.tokenizer, self.config)
         pieces = []
-        for message in messages:
-            role, content = message["role"], message["content"]
-            if message.get("tool_calls"):
-                raise ValueError("A message has tool_calls, which only a tokenizer with a chat template can write.")
+        for message in _with_system(messages, self.config):
+            role = message["role"]
+            content = message["content"]
             if role == "assistant":
-                answer = content + stop_string(self.tokenizer, self.config)
-                pieces += [Piece("ASSISTANT: ", False), Piece(answer, is_answer(message))]
+                pieces += [Piece("ASSISTANT: ", False), Piece(content.removesuffix(stop) + stop, is_answer(message))]
+            elif role == "system":
+                pieces.append(Piece(f"{content} ", False))
             else:
-                pieces.append(Piece(f"{content} " if role == "system" else f"{role.upper()}: {content} ", False))
-        self._warn_of_omissions(messages, tools, "".join(piece.text for piece in pieces), set(), key)
-        return pieces
+                pieces.append(Piece(f"{role.upper()}: {content} ", False))
+        return [pieces]
+
+    def prompt(self, messages: Sequence[Message], tools: Tools = (), variables: Mapping[str, Any] | None = None) -> str:
+        [pieces] = self.sequences(messages, tools, variables)
+        return "".join(piece.text for piece in pieces) + "ASSISTANT:"
+
+    def around_image(self, image_token: str) -> tuple[str, str]:
+        return "", ""
 
 
-def fallback_template(tokenizer: Any, config: MultiModalSampleConfig) -> str:
-    """The Jinja template that writes what `ChatFormat` does without one."""
-    return (
-        "{{ bos_token }}" * len(start_tokens(tokenizer)) + "{% for m in messages %}"
-        "{% if m.role != 'system' %}{{ m.role | upper }}: {% endif %}"
-        "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-        "{{ part.text if part.type == 'text' else image_token ~ '\n' }}{% endfor %}{% endif %}"
-        f"{{{{ {stop_string(tokenizer, config)!r} if m.role == 'assistant' else ' ' }}}}"
-        "{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
-    )
+ChatFormat = TemplateFormat | PlainFormat
+
+
+def _plain_template(tokenizer: Tokenizer, config: MultiModalSampleConfig) -> str:
+    return templates.plain_template(stop_string(tokenizer, config), bool(start_tokens(tokenizer)))
+
+
+def _with_system(messages: Sequence[Message], config: MultiModalSampleConfig) -> Sequence[Message]:
+    if config.system is None or any(message["role"] == "system" for message in messages):
+        return messages
+    return [{"role": "system", "content": config.system}, *messages]
+
+
+def _with_default_system(source: str, config: MultiModalSampleConfig, takes_parts: bool) -> str:
+    if config.system is None:
+        return source
+    content = [{"type": "text", "text": config.system}] if takes_parts else config.system
+    return templates.with_default_system(source, content)
+
+
+def _check_tools(prompt: str, tools: Tools) -> None:
+    for tool in tools:
+        name = str(tool.get("function", tool).get("name", ""))
+        if name not in prompt:
+            raise ChatError(f"the chat template leaves out the tool {name!r}")

@@ -1,53 +1,48 @@
 """Tokenizers and image processors: Hugging Face's by name, and two small ones that need no download."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from pimm.config.config import plain
-from pimm.utils.errors import ConfigError, import_extra
+from pimm.tasks.language.encoders.pretrained import from_pretrained
+from pimm.tasks.language.encoders.samples import Image
+from pimm.utils.errors import ConfigError
 from pimm.utils.images import to_rgb
 from pimm.utils.registry import Registry
 
 PROCESSORS = Registry("tokenizers and image processors")
 
 
-def build_processor(value: Any, loader: str) -> Any:
+def build_processor(value: object, loader: str) -> Any:
     """From `dict(type=..., ...)`, a registered name, or a hub name or folder for `loader`. Objects pass through."""
     if isinstance(value, str | os.PathLike):
         name = os.fspath(value)
         value = dict(type=name) if name in PROCESSORS else dict(type=loader, name=name)
-    return PROCESSORS.build(value) if isinstance(value, Mapping) else value
-
-
-def _from_pretrained(loader: str, name: str, options: dict[str, Any]) -> Any:
-    auto = getattr(import_extra("transformers", "hf"), loader)
-    try:
-        return auto.from_pretrained(os.path.expanduser(name), **{"trust_remote_code": False, **plain(options)})
-    except (OSError, ImportError, ValueError) as error:
-        raise ConfigError(f"cannot load {name!r}. Give a model on the hub or a folder. {error}") from error
+    if isinstance(value, Mapping):
+        return PROCESSORS.build(value)
+    return value
 
 
 @PROCESSORS.register_module("AutoTokenizer")
 def load_tokenizer(name: str, **options: Any) -> Any:
     """A Hugging Face tokenizer. `options` go to `from_pretrained`."""
-    return _from_pretrained("AutoTokenizer", name, options)
+    return from_pretrained("AutoTokenizer", name, options)
 
 
 @PROCESSORS.register_module("AutoImageProcessor")
 def load_image_processor(name: str, **options: Any) -> Any:
     """A Hugging Face image processor. `options` go to `from_pretrained`."""
-    return _from_pretrained("AutoImageProcessor", name, options)
+    return from_pretrained("AutoImageProcessor", name, options)
 
 
 @PROCESSORS.register_module("AutoProcessor")
 def load_processor(name: str, **options: Any) -> Any:
     """An image+text model's processor. `options` go to `from_pretrained`, such as `size` for its images."""
-    return _from_pretrained("AutoProcessor", name, options)
+    return from_pretrained("AutoProcessor", name, options)
 
 
 @PROCESSORS.register_module()
@@ -55,25 +50,31 @@ class ByteTokenizer:
     """One token for each byte of UTF-8, and three more: padding, start and stop."""
 
     vocab_size = 259
-    pad_token_id, bos_token_id, eos_token_id = 256, 257, 258
+    pad_token_id = 256
+    bos_token_id = 257
+    eos_token_id = 258
     eos_token = "</s>"
     chat_template = None
     is_fast = True
 
     def __call__(self, text: str, add_special_tokens: bool = True, **options: Any) -> dict[str, list[Any]]:
         """`input_ids`, and the characters that each comes from as `offset_mapping`."""
-        ids, offsets = ([self.bos_token_id], [(0, 0)]) if add_special_tokens else ([], [])
-        pieces = text.split(self.eos_token)
-        starts = accumulate((len(piece) + len(self.eos_token) for piece in pieces), initial=0)
-        for piece, start in zip(pieces, starts, strict=False):
+        ids = []
+        offsets = []
+        if add_special_tokens:
+            ids.append(self.bos_token_id)
+            offsets.append((0, 0))
+        start = 0
+        for piece in text.split(self.eos_token):
             if start:
                 ids.append(self.eos_token_id)
                 offsets.append((start - len(self.eos_token), start))
             ids += piece.encode()
             offsets += [(at, at + 1) for at, character in enumerate(piece, start) for _ in character.encode()]
+            start += len(piece) + len(self.eos_token)
         return {"input_ids": ids, "offset_mapping": offsets}
 
-    def decode(self, ids: Any) -> str:
+    def decode(self, ids: Iterable[int], **options: Any) -> str:
         """The text of the byte tokens among `ids`."""
         return bytes(int(token) for token in ids if 0 <= token < 256).decode(errors="replace")
 
@@ -96,38 +97,49 @@ class TileImageProcessor:
             raise ConfigError(f"tile_size={tile_size} and max_tiles={max_tiles} must be at least 1.")
         if np.size(mean) not in (1, 3) or np.size(std) not in (1, 3) or np.min(std) <= 0:
             raise ConfigError(f"mean={mean} and std={std} must each be one number or three, and std positive.")
-        self.tile_size, self.max_tiles = tile_size, max_tiles
-        self.mean, self.std = (np.array(values, dtype=np.float32).reshape(-1, 1, 1) for values in (mean, std))
+        self.tile_size = tile_size
+        self.max_tiles = max_tiles
+        self.mean = np.array(mean, dtype=np.float32).reshape(-1, 1, 1)
+        self.std = np.array(std, dtype=np.float32).reshape(-1, 1, 1)
 
-    def __call__(self, image: Any) -> torch.Tensor:
-        image, size = to_rgb(image), self.tile_size
-        columns, rows = self._grid(*image.size)
-        pixels = np.asarray(image.resize((columns * size, rows * size)), dtype=np.float32)
+    def __call__(self, image: Image) -> torch.Tensor:
+        rgb = to_rgb(image)
+        size = self.tile_size
+        columns, rows = self._grid(*rgb.size)
+        pixels = np.asarray(rgb.resize((columns * size, rows * size)), dtype=np.float32)
         tiles = pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3).reshape(-1, 3, size, size)
         return torch.from_numpy(np.ascontiguousarray((tiles / 255 - self.mean) / self.std))
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
-        columns = range(1, min(-(-width // self.tile_size), self.max_tiles) + 1)
-        most_rows = -(-height // self.tile_size)
+        """The columns and rows that stretch the image least, and among those the most."""
+        most_columns = min(math.ceil(width / self.tile_size), self.max_tiles)
+        most_rows = math.ceil(height / self.tile_size)
         grids = [
-            (across, down) for across in columns for down in range(1, min(most_rows, self.max_tiles // across) + 1)
+            (columns, rows)
+            for columns in range(1, most_columns + 1)
+            for rows in range(1, min(most_rows, self.max_tiles // columns) + 1)
         ]
 
         def misfit(grid: tuple[int, int]) -> tuple[float, int]:
-            stretch = grid[0] * height / (grid[1] * width)
-            return max(stretch, 1 / stretch), -grid[0] * grid[1]
+            columns, rows = grid
+            stretch = columns * height / (rows * width)
+            return max(stretch, 1 / stretch), -columns * rows
 
         return min(grids, key=misfit)
 
 
-def image_tiles(processor: Any, image: Any) -> torch.Tensor:
+def image_tiles(processor: Any, image: Image) -> torch.Tensor:
     """(tiles, C, H, W) from a Hugging Face image processor, or from any function of an RGB PIL image."""
     if processor is None:
         raise ConfigError("A sample has an image, but image_processor=None. Give the encoder an image processor.")
-    image = to_rgb(image)
-    pixels = processor.preprocess(image, return_tensors="pt") if hasattr(processor, "preprocess") else processor(image)
-    pixels = pixels["pixel_values"] if isinstance(pixels, Mapping) else getattr(pixels, "pixel_values", pixels)
-    pixels = torch.stack([*map(torch.as_tensor, pixels)]) if isinstance(pixels, list) else torch.as_tensor(pixels)
+    if hasattr(processor, "preprocess"):
+        output = processor.preprocess(to_rgb(image), return_tensors="pt")
+    else:
+        output = processor(to_rgb(image))
+    values = output["pixel_values"] if isinstance(output, Mapping) else getattr(output, "pixel_values", output)
+    if isinstance(values, list):
+        values = torch.stack([torch.as_tensor(tiles) for tiles in values])
+    pixels = torch.as_tensor(values)
     if pixels.ndim < 3:
         raise ConfigError(
             f"image_processor={type(processor).__name__} returned shape {tuple(pixels.shape)}. "

@@ -1,85 +1,231 @@
-"""From a record in any usual form to a sample: chat messages, LLaVA, ShareGPT, Alpaca, prompt and completion, text."""
+"""From a record in any usual form to a sample: chats, ShareGPT, Alpaca, prompt and completion, preferences, text."""
 
-import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pimm.tasks.language.encoders.samples import CompletionSample, ConversationSample, Sample, TextSample
+from pimm.tasks.language.encoders.messages import Message, as_function, parse_messages, parse_nested
+from pimm.tasks.language.encoders.samples import (
+    CompletionSample,
+    ConversationSample,
+    PreferenceSample,
+    Sample,
+    TextSample,
+)
 from pimm.utils.images import is_image
 
-_ROLES = {
-    **dict.fromkeys(("gpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response", "function"), "tool"),
-    "human": "user",
-}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_FORM_KEYS = ("messages", "conversations", "completion", "instruction", "text")
-_UNSUPPORTED = ("video", "videos", "audio", "audios")
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+Record = Mapping[str, Any]
+LoadImage = Callable[[Any], Any]
+
+_FORM_KEYS = ("messages", "conversations", "completion", "instruction", "text", "chosen")
+_UNSUPPORTED_MEDIA = ("video", "videos", "audio", "audios")
+_VERDICT_KEYS = ("label", "kto_tag")
 
 
-class JoinedParts(str):
-    """A message's parts as one text. `parts` has them apart, with None for an image, for templates that take a list."""
-
-    parts: list[str | None]
-
-
-def parse_record(record: Any, key: str, image_token: str, load_image: Callable[[Any], Any]) -> Sample:
+def parse_record(record: object, key: str, image_token: str, load_image: LoadImage) -> Sample:
     """The sample that `record` holds. `load_image` gets each image as the record gives it, in order."""
     if not isinstance(record, Mapping):
         raise ValueError(f"a record must be a JSON object, not {type(record).__name__}")
-    if unsupported := [name for name in _UNSUPPORTED if record.get(name)]:
-        raise ValueError(f"the record has {unsupported[0]}, but only text and images are read")
-    listed = record.get("images") or record.get("image") or []
-    listed = list(listed) if isinstance(listed, list) else [listed]
-    prompt, completion = record.get("prompt"), record.get("completion")
-    turns = record.get("messages") or record.get("conversations") or _alpaca_turns(record)
-    if not turns and prompt is not None and completion is not None:
-        if isinstance(prompt, str) and not isinstance(completion, list) and not (listed or record.get("system")):
-            return CompletionSample(__key__=key, prompt=prompt, completion=completion)
-        context = [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in _turns(prompt, "user")]
-        turns = context + _turns(completion, "assistant")
-    if not turns and isinstance(record.get("text"), str) and not listed:
+    for name in _UNSUPPORTED_MEDIA:
+        if record.get(name):
+            raise ValueError(f"the record has {name}, but only text and images are read")
+    if record.get("chosen") is not None or record.get("rejected") is not None:
+        return _parse_preference(record, key, image_token, load_image)
+
+    turns = _chat_turns(record)
+    prompt = record.get("prompt")
+    completion = record.get("completion")
+    is_completion = not turns and prompt is not None and completion is not None
+    if turns or is_completion:
+        _refuse_bad_answer(record)
+    if is_completion and _is_plain_text(record, prompt, completion):
+        return CompletionSample(__key__=key, prompt=record["prompt"], completion=record["completion"])
+    if is_completion:
+        context = [{**turn, "weight": 0} for turn in _as_turns(prompt, "user")]
+        turns = context + _as_turns(completion, "assistant")
+    if not turns and isinstance(record.get("text"), str) and not _listed_images(record):
         return TextSample(__key__=key, text=record["text"])
     if not turns or not isinstance(turns, list):
         found = ", ".join(f"{name} ({type(value).__name__})" for name, value in record.items()) or "nothing"
         raise ValueError(
             "a record needs a list of messages or conversations, prompt and completion, instruction and output, "
-            f"or text alone. It has {found}"
+            f"chosen and rejected, or text alone. It has {found}"
         )
-    messages, inline = parse_messages(turns, image_token)
-    if (system := record.get("system")) and all(message["role"] != "system" for message in messages):
-        messages = parse_messages(_turns(system, "system"), image_token)[0] + messages
-    if any(image is not None for image in inline):
-        if listed not in ([], inline):
+    return _parse_chat(record, turns, key, image_token, load_image)
+
+
+def with_empty_answer(record: object) -> object:
+    """A record that may be only a question, in a form that `parse_record` takes."""
+    if not isinstance(record, Mapping) or record.get("chosen") is not None:
+        return record
+    question = {name: value for name, value in record.items() if name not in _VERDICT_KEYS and value is not None}
+    if "instruction" in question:
+        return {"output": question.get("response", ""), **question}
+    if "prompt" in question:
+        return {"completion": "", **question}
+    return question
+
+
+def _refuse_bad_answer(record: Record) -> None:
+    for name in _VERDICT_KEYS:
+        if record.get(name) is False:
+            raise ValueError(
+                f"the record has {name} false, which marks its answer as bad. Remove such records, or pair them as "
+                "chosen and rejected for HuggingFaceDPO"
+            )
+
+
+def _is_plain_text(record: Record, prompt: object, *answers: object) -> bool:
+    """Whether these are texts to join with no chat template, as in TRL."""
+    if _listed_images(record) or record.get("system"):
+        return False
+    return isinstance(prompt, str) and not any(isinstance(answer, list | dict) for answer in answers)
+
+
+def _parse_chat(record: Record, turns: list[Any], key: str, image_token: str, load: LoadImage) -> ConversationSample:
+    messages, inline_images = parse_messages(turns, image_token)
+    if record.get("system") and all(message["role"] != "system" for message in messages):
+        system, _ = parse_messages(_as_turns(record["system"], "system"), image_token)
+        messages = system + messages
+    images = _listed_images(record)
+    if any(image is not None for image in inline_images):
+        if images not in ([], inline_images):
             raise ValueError("the record names images both in its messages and beside them")
-        listed = inline
+        images = inline_images
     return ConversationSample(
         __key__=key,
         messages=messages,
-        images=[load_image(image) for image in listed],
+        images=[load(image) for image in images],
         tools=_tools(record),
-        chat_template_kwargs=_nested(record.get("chat_template_kwargs"), dict, "chat_template_kwargs"),
+        chat_template_kwargs=parse_nested(record.get("chat_template_kwargs"), dict, "chat_template_kwargs"),
     )
 
 
-def is_shard_record(sample: Any) -> bool:
+def _parse_preference(record: Record, key: str, image_token: str, load_image: LoadImage) -> PreferenceSample:
+    chosen = record.get("chosen")
+    rejected = record.get("rejected")
+    if chosen is None or rejected is None:
+        raise ValueError("a preference record needs both chosen and rejected")
+    history = record.get("messages") or record.get("conversations") or _alpaca_question(record)
+    if not history and _is_plain_text(record, record.get("prompt") or "", chosen, rejected):
+        return _text_preference(key, record.get("prompt"), str(chosen), str(rejected))
+
+    chosen = _as_turns(chosen, "assistant")
+    rejected = _as_turns(rejected, "assistant")
+    is_demonstration = history == chosen
+    if _opens_a_chat(chosen, image_token):  # Both sides repeat the prompt.
+        shared = _shared_turns(chosen, rejected)
+        history, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    elif not history and record.get("prompt") is not None:
+        history = _as_turns(record["prompt"], "user")
+    if not history or not isinstance(history, list):
+        raise ValueError("chosen and rejected share no prompt")
+    prompt = _parse_chat(record, history, key, image_token, load_image)
+    return PreferenceSample(
+        __key__=key,
+        prompt=prompt.messages,
+        chosen=_parse_answer(chosen, image_token),
+        rejected=_parse_answer(rejected, image_token),
+        images=prompt.images,
+        tools=prompt.tools,
+        chat_template_kwargs=prompt.chat_template_kwargs,
+        is_demonstration=is_demonstration,
+    )
+
+
+def _text_preference(key: str, prompt: str | None, chosen: str, rejected: str) -> PreferenceSample:
+    if prompt is None:
+        prompt = os.path.commonprefix([chosen, rejected]).removesuffix(" ")
+        chosen = chosen[len(prompt) :]
+        rejected = rejected[len(prompt) :]
+    return PreferenceSample(__key__=key, prompt=prompt, chosen=chosen, rejected=rejected)
+
+
+def _opens_a_chat(turns: list[Any], image_token: str) -> bool:
+    messages, _ = parse_messages(turns[:1], image_token)
+    return any(message["role"] != "assistant" for message in messages)
+
+
+def _shared_turns(chosen: list[Any], rejected: list[Any]) -> int:
+    """The number of turns that both begin with, short of either's last."""
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    return shared
+
+
+def _parse_answer(turns: list[Any], image_token: str) -> list[Message]:
+    messages, images = parse_messages(turns, image_token)
+    if not messages or messages[0]["role"] != "assistant" or images:
+        raise ValueError("after their shared prompt, chosen and rejected must each begin with the assistant's text")
+    return messages
+
+
+def _listed_images(record: Record) -> list[Any]:
+    images = record.get("images") or record.get("image") or []
+    return list(images) if isinstance(images, list) else [images]
+
+
+def _chat_turns(record: Record) -> Any:
+    if turns := record.get("messages") or record.get("conversations"):
+        return turns
+    answer = record.get("output", record.get("response"))
+    if answer is None or not isinstance(record.get("instruction"), str):
+        return []
+    return _alpaca_question(record) + _as_turns(answer, "assistant")
+
+
+def _alpaca_question(record: Record) -> list[Any]:
+    """The turns before the answer. Preference sets also call the instruction `question`."""
+    instruction = record.get("instruction", record.get("question"))
+    if not isinstance(instruction, str):
+        return []
+    history = record.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise ValueError("history must be a list of [question, answer] pairs")
+    turns = []
+    for question, answer in history:
+        turns += _as_turns(question, "user") + _as_turns(answer, "assistant")
+    parts = (instruction, record.get("input", record.get("context")))
+    return turns + _as_turns("\n\n".join(str(part) for part in parts if part not in (None, "")), "user")
+
+
+def _as_turns(value: object, role: str) -> list[Any]:
+    """A message, a list of them, or the content of one with this role."""
+    if isinstance(value, dict) and "type" not in value:
+        return [value]
+    if isinstance(value, list) and all(isinstance(turn, dict) and "type" not in turn for turn in value):
+        return list(value)
+    return [{"role": role, "content": value}]
+
+
+def _tools(record: Record) -> list[Any]:
+    tools = [parse_nested(tool, dict, "a tool") for tool in parse_nested(record.get("tools"), list, "tools")]
+    if record.get("conversations"):
+        return [as_function(tool) for tool in tools]
+    return tools
+
+
+def is_shard_record(sample: object) -> bool:
     """Whether `sample` is a shard's decoded parts, with a chat or the like in its `json` part."""
-    record = sample.get("json") if isinstance(sample, Mapping) else None
-    return isinstance(record, Mapping) and not record.keys().isdisjoint(_FORM_KEYS)
+    if not isinstance(sample, Mapping) or not isinstance(sample.get("json"), Mapping):
+        return False
+    return not sample["json"].keys().isdisjoint(_FORM_KEYS)
 
 
 def parse_shard_record(parts: Mapping[str, Any], image_token: str) -> Sample:
     """The images are the parts that the record names, or else all of the sample's, in the order of their names."""
-    record, key = parts["json"], parts.get("__key__", "")
+    record = parts["json"]
+    key = parts.get("__key__", "")
     images = {name: part for name, part in parts.items() if is_image(part)}
     names = sorted(images, key=lambda name: [run.zfill(9) for run in re.split("([0-9]+)", name)])
     unnamed = iter(names)
 
-    def load_image(name: Any) -> Any:
-        spellings = (str(name).lower(), str(name).lower().rpartition("/")[2].partition(".")[2])
-        part = next((spelling for spelling in spellings if spelling in images), None) or next(unnamed, None)
+    def load_image(name: object) -> Any:
+        whole = str(name).lower()
+        extension = whole.rpartition("/")[2].partition(".")[2]
+        part = next((spelling for spelling in (whole, extension) if spelling in images), None) or next(unnamed, None)
         if part is None:
             raise ValueError(f"Sample {key!r} has no part for the image {name!r}. Its parts are {', '.join(parts)}.")
         return images[part]
@@ -88,95 +234,3 @@ def parse_shard_record(parts: Mapping[str, Any], image_token: str) -> Sample:
     if images and not getattr(sample, "images", None):
         sample = parse_record({**record, "images": names}, key, image_token, load_image)
     return sample
-
-
-def _turns(value: Any, role: str) -> list[Any]:
-    is_messages = isinstance(value, list) and all(isinstance(turn, dict) and "type" not in turn for turn in value)
-    return list(value) if is_messages else [{"role": role, "content": value}]
-
-
-def _alpaca_turns(record: Mapping[str, Any]) -> list[Any]:
-    answer = record.get("output", record.get("response"))
-    if answer is None or not isinstance(record.get("instruction"), str):
-        return []
-    history = record.get("history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise ValueError("history must be a list of [question, answer] pairs")
-    parts = (record["instruction"], record.get("input", record.get("context")))
-    question = "\n\n".join(str(part) for part in parts if part not in (None, ""))
-    pairs = [*history, (question, answer)]
-    return [turn for asked, said in pairs for turn in (*_turns(asked, "user"), *_turns(said, "assistant"))]
-
-
-def _nested(value: Any, kind: type, name: str) -> Any:
-    """A list or a dict, which tables and ShareGPT files hold as a string of JSON."""
-    if isinstance(value, str) and value:
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError(f"{name} is a string that is not JSON") from None
-    value = [value] if kind is list and isinstance(value, dict) and value else value or kind()
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
-    return value
-
-
-def _tools(record: Mapping[str, Any]) -> list[Any]:
-    tools = [_nested(tool, dict, "a tool") for tool in _nested(record.get("tools"), list, "tools")]
-    return [_as_function(tool) for tool in tools] if record.get("conversations") else tools
-
-
-def _as_function(entry: Any) -> Any:
-    """ShareGPT gives a tool or a call bare, and chat templates take it wrapped."""
-    return entry if not isinstance(entry, dict) or "function" in entry else {"type": "function", "function": entry}
-
-
-def parse_messages(turns: Any, image_token: str) -> tuple[list[dict[str, Any]], list[Any]]:
-    """The turns as `role`, text `content` and all their other fields, and the images among their parts."""
-    if not isinstance(turns, list | tuple):
-        raise ValueError(f"messages must be a list, not {type(turns).__name__}")
-    images: list[Any] = []
-    return [_message(turn, image_token, images) for turn in turns], images
-
-
-def _message(turn: Any, image_token: str, images: list[Any]) -> dict[str, Any]:
-    speaker = turn.get("role", turn.get("from")) if isinstance(turn, Mapping) else None
-    if not isinstance(speaker, str):
-        raise ValueError("each message needs a role and content, or from and value")
-    speaker = speaker.strip().lower()
-    role, content = _ROLES.get(speaker, speaker), turn.get("content", turn.get("value"))
-    if role not in _KNOWN_ROLES:
-        raise ValueError(f"the role {role!r} is none of {', '.join((*_KNOWN_ROLES, *_ROLES))}")
-    fields = {name: value for name, value in turn.items() if value is not None and name not in ("from", "value")}
-    if speaker == "function_call":
-        fields["tool_calls"], content = list(map(_as_function, _nested(content, list, "a function_call"))), ""
-    elif "tool_calls" in fields:
-        fields["tool_calls"] = _nested(fields["tool_calls"], list, "tool_calls")
-    if content is None and any(fields.get(name) for name in ("tool_calls", *REASONING_FIELDS)):
-        content = ""
-    elif role == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-    elif isinstance(content, list):
-        parts = [_part(part, images) for part in content]
-        content = JoinedParts("\n".join(image_token if part is None else part for part in parts))
-        content.parts = parts
-    elif type(content) in (int, float):
-        content = str(content)
-    if not isinstance(content, str):
-        raise ValueError(f"a message of the {role} has no text")
-    if turn.get("weight") not in (None, 0, 1):
-        raise ValueError(f"a message has weight {turn['weight']!r}, which must be 0 or 1")
-    return {**fields, "role": role, "content": content}
-
-
-def _part(part: Any, images: list[Any]) -> str | None:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "text" and isinstance(part.get("text"), str):
-        return part["text"]
-    if kind not in ("image", "image_url"):
-        raise ValueError(f"a message has a part of type {kind!r}. Only text and images are read")
-    image = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None), None)
-    images.append(image["url"] if isinstance(image, dict) and "url" in image else image)
-    return None

@@ -7,15 +7,37 @@ an answer would fail wherever its tokens depend on what surrounds it.
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from pimm.tasks.language.encoders.config import MultiModalSampleConfig
 from pimm.utils.errors import ConfigError
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # What JSON gives for an emoji that was cut in two.
 
-_Span = tuple[int, int]
+Span = tuple[int, int]
+
+
+class Tokenizer(Protocol):
+    """The least that a tokenizer is. One that has only `encode(text, add_special_tokens)` serves too."""
+
+    def __call__(self, text: Any, **options: Any) -> Any: ...
+
+
+@runtime_checkable
+class ChatTokenizer(Tokenizer, Protocol):
+    """A tokenizer of Hugging Face."""
+
+    def apply_chat_template(self, conversation: Any, **options: Any) -> Any: ...
+
+    def get_added_vocab(self) -> dict[str, int]: ...
+
+    def convert_ids_to_tokens(self, ids: Any) -> Any: ...
+
+    def add_tokens(self, tokens: Any, special_tokens: bool = False) -> int: ...
+
+    def save_pretrained(self, folder: Any) -> Any: ...
+
+    def __len__(self) -> int: ...
 
 
 class Piece(NamedTuple):
@@ -25,19 +47,23 @@ class Piece(NamedTuple):
     supervised: bool
 
 
-def joined(pieces: Sequence[Piece]) -> tuple[str, list[_Span]]:
+def joined(pieces: Sequence[Piece]) -> tuple[str, list[Span]]:
     """The pieces as one text, and the spans of it that are supervised."""
-    text, spans = "", []
+    text = ""
+    spans = []
     for piece in pieces:
         if piece.supervised and piece.text:
             spans.append((len(text), len(text) + len(piece.text)))
         text += piece.text
-    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text), spans
+    if not text.isascii():
+        text = _HALF_CHARACTER.sub("\ufffd", text)
+    return text, spans
 
 
-def covered(offsets: Sequence[_Span], spans: Sequence[_Span]) -> list[bool]:
+def covered(offsets: Sequence[Span], spans: Sequence[Span]) -> list[bool]:
     """For each token, whether any of its characters lies in one of `spans`."""
-    flags, current = [], 0
+    flags = []
+    current = 0
     for start, end in offsets:
         # Some tokenizers trim spaces from offsets, which leaves a token of spaces empty, at its end.
         while current < len(spans) and min(start, end - 1) >= spans[current][1]:
@@ -46,7 +72,7 @@ def covered(offsets: Sequence[_Span], spans: Sequence[_Span]) -> list[bool]:
     return flags
 
 
-def tokenize(tokenizer: Any, pieces: Sequence[Piece]) -> tuple[list[int], list[bool]]:
+def tokenize(tokenizer: Tokenizer, pieces: Sequence[Piece]) -> tuple[list[int], list[bool]]:
     """The ids of the pieces joined, and for each whether it covers any supervised character."""
     text, spans = joined(pieces)
     if not text:
@@ -57,33 +83,46 @@ def tokenize(tokenizer: Any, pieces: Sequence[Piece]) -> tuple[list[int], list[b
     return list(encoded["input_ids"]), covered(encoded["offset_mapping"], spans)
 
 
-def _token_ids(tokenizer: Any, text: str, add_special_tokens: bool) -> list[int]:
-    """From a tokenizer that is called as Hugging Face's are, or that has only `encode`."""
-    result = (tokenizer if callable(tokenizer) else tokenizer.encode)(text, add_special_tokens=add_special_tokens)
-    return list(result["input_ids"] if isinstance(result, Mapping) else getattr(result, "input_ids", result))
+def _token_ids(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+    encode = tokenizer if callable(tokenizer) else tokenizer.encode
+    result = encode(text, add_special_tokens=add_special_tokens)
+    if isinstance(result, Mapping):
+        return list(result["input_ids"])
+    return list(getattr(result, "input_ids", result))
 
 
-def _tokenize_without_offsets(tokenizer: Any, text: str, spans: list[_Span]) -> tuple[list[int], list[bool]]:
-    encode = partial(_token_ids, tokenizer, add_special_tokens=False)
-    ids = encode(text)
+def _tokenize_without_offsets(tokenizer: Tokenizer, text: str, spans: list[Span]) -> tuple[list[int], list[bool]]:
+    """A span's tokens are those that the text up to its end has beyond the text up to its start."""
+    ids = _token_ids(tokenizer, text)
     flags = [False] * len(ids)
     for start, end in spans:
-        first = len(os.path.commonprefix([encode(text[:start]), ids]))  # type: ignore[type-var]
-        through = encode(text[:end])
-        shared = len(os.path.commonprefix([through, ids]))  # type: ignore[type-var]
-        for index in range(first, min(shared + (shared < len(through)), len(ids))):
+        first = _shared_length(_token_ids(tokenizer, text[:start]), ids)
+        through = _token_ids(tokenizer, text[:end])
+        last = _shared_length(through, ids)
+        if last < len(through):  # The span ends inside a token.
+            last += 1
+        for index in range(first, min(last, len(ids))):
             flags[index] = True
     return ids, flags
 
 
-def start_tokens(tokenizer: Any) -> list[int]:
+def _shared_length(one: list[int], other: list[int]) -> int:
+    return len(os.path.commonprefix([one, other]))  # type: ignore[type-var]
+
+
+def start_tokens(tokenizer: Tokenizer) -> list[int]:
     """The start token, if this tokenizer puts one before a text."""
-    bos = getattr(tokenizer, "bos_token_id", None)
-    return [bos] if bos is not None and _token_ids(tokenizer, "a", True)[:1] == [bos] else []
+    start = getattr(tokenizer, "bos_token_id", None)
+    if start is not None and _token_ids(tokenizer, "a", add_special_tokens=True)[:1] == [start]:
+        return [start]
+    return []
 
 
-def stop_string(tokenizer: Any, config: MultiModalSampleConfig) -> str:
-    stop = config.stop_string if config.stop_string is not None else getattr(tokenizer, "eos_token", None)
+def stop_string(tokenizer: Tokenizer, config: MultiModalSampleConfig) -> str:
+    """The text that ends a sample, where no chat template says otherwise."""
+    if config.stop_string is not None:
+        return config.stop_string
+    stop = getattr(tokenizer, "eos_token", None)
     if stop is None:
         raise ConfigError(
             "The tokenizer has no eos_token to end a text with. Set multimodal_sample_config.stop_string."

@@ -23,9 +23,9 @@ class TwoStreamCollator:
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
         samples = [self.prepare(sample) for sample in samples]
-        parts = [(code, s[name]) for s in samples for code, name in enumerate(_MODALITIES) if name in s]
+        parts = [(code, sample[name]) for sample in samples for code, name in enumerate(_MODALITIES) if name in sample]
         lengths = tuple(self.sample_length(sample) for sample in samples)
-        gen_lengths = tuple(length - len(s["und_tokens"]) for length, s in zip(lengths, samples, strict=True))
+        gen_lengths = tuple(self.sample_length(sample) - len(sample["und_tokens"]) for sample in samples)
         return {
             "und_tokens": torch.cat([sample["und_tokens"] for sample in samples]),
             "gen": torch.cat([values for _, values in parts]),
@@ -46,4 +46,6 @@ class TwoStreamCollator:
     def truncate(self, sample: Mapping[str, Any], length: int) -> dict[str, Any] | None:
         """Cuts the text, since an image or a clip is never split. None if the gen part alone is too long."""
         room = length - self.sample_length(sample) + len(sample["und_tokens"])
-        return {**sample, "und_tokens": sample["und_tokens"][:room]} if room >= 0 else None
+        if room < 0:
+            return None
+        return {**sample, "und_tokens": sample["und_tokens"][:room]}

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,12 +34,35 @@ _LAYOUT_KEYS = ("layout", "packed_seq_params", "offset")
 _MAX_PENDING = 1024
 
 
+class _Pending(NamedTuple):
+    """What tells a micro-batch's lengths, the positions that the model computed, and the tokens that it predicted."""
+
+    batch: dict[str, Any]
+    positions: torch.Tensor | int | None
+    predicted: torch.Tensor | float | None
+
+
 @HOOKS.register_module()
 class SequencePackingPadding(EveryN):
-    """Logs padding, throughput and FLOPs over all ranks since the last report. docs/packing.md lists the tags.
+    """Logs padding, throughput and FLOPs over all ranks since the last report.
 
-    FLOPs need the model's `transformer_shape`, or `transformer=dict(...)` with the fields of `TransformerShape`.
-    `peak_tflops` is one device's peak, for utilisation where the device is not known.
+    The tags, under `SequencePackingPadding/`:
+        real_token_share: Real tokens over the positions of the batches.
+        samples_per_pack, pack_fill: For packed batches. The fill is real tokens over capacity.
+        packing_would_save: For padded batches, the share of positions that are padding.
+        tokens_per_second: Real tokens. Validation between rounds does not count as time.
+        image_tokens_per_step, text_tokens_per_step: The real tokens of each kind, where there were images.
+        flops_per_step: Forward and backward, on real tokens.
+        utilisation: FLOPs a second over the devices' peak.
+        max_{causal,full}_len_{image,video}_batch: The four marks of `StreamPadding`.
+        {und,gen}_token_length_{image,video}, {vision,action,sound}_token_length: The model's outputs of those names
+            at this step, as means over micro-batches and ranks. Its `is_image_batch` picks the suffix.
+
+    Args:
+        every_n: The steps between two reports.
+        peak_tflops: One device's peak, for utilisation. It is known for A100, H100 and H200.
+        transformer: The fields of `TransformerShape`, for the FLOPs of a model that has no `transformer_shape`.
+        run_at_start: Whether to report after the first step too.
     """
 
     draws_random = False
@@ -48,7 +71,7 @@ class SequencePackingPadding(EveryN):
         self,
         every_n: int = 500,
         peak_tflops: float | None = None,
-        transformer: Any = None,
+        transformer: Mapping[str, Any] | None = None,
         run_at_start: bool = True,
         **options: Any,
     ) -> None:
@@ -63,13 +86,14 @@ class SequencePackingPadding(EveryN):
         self.shape = None if transformer is None else TransformerShape(**transformer)
         self._reset()
         # Read only at a report, since some entries lie on the device.
-        self._pending: list[tuple[dict[str, Any], Any]] = []
+        self._pending: list[_Pending] = []
         self._last = time.perf_counter()
         self._has_warned = False
 
     def _reset(self) -> None:
         # This rank's sums since the last report: those of this job, which took `_seconds`, and those of earlier jobs.
-        self._sums, self._carried = dict.fromkeys(_SUMS, 0.0), dict.fromkeys(_SUMS, 0.0)
+        self._sums = dict.fromkeys(_SUMS, 0.0)
+        self._carried = dict.fromkeys(_SUMS, 0.0)
         self._seconds = 0.0
 
     def check_setup(self) -> None:
@@ -87,7 +111,8 @@ class SequencePackingPadding(EveryN):
             kept = {key: batch[key] for key in _LAYOUT_KEYS if key in batch}
             if not kept and isinstance(mask := batch.get("attention_mask"), torch.Tensor) and mask.ndim == 2:
                 kept = {"attention_mask": mask.bool()}
-            self._pending.append((kept, {key: outputs.get(key) for key in ("padded_token_length", "loss_count")}))
+            predicted = outputs.get("supervised_tokens", outputs.get("loss_count"))
+            self._pending.append(_Pending(kept, outputs.get("padded_token_length"), predicted))
         if len(self._pending) >= _MAX_PENDING:
             self._materialize()
         self._sums["steps"] += 1
@@ -97,7 +122,8 @@ class SequencePackingPadding(EveryN):
     def _micro_batches(self) -> list[tuple[Mapping[str, Any], Mapping[str, Any]]]:
         """The step's batches and outputs on this rank, without fillers."""
         steps = zip(self.trainer.step_data.micro_batches, self.trainer.step_result.micro_outputs, strict=False)
-        return [(own.data if isinstance(own.data, Mapping) else {}, outputs) for own, outputs in steps if own.samples]
+        real = [(batch.data, outputs) for batch, outputs in steps if batch.samples]
+        return [(data if isinstance(data, Mapping) else {}, outputs) for data, outputs in real]
 
     def _stop_clock(self) -> None:
         now = time.perf_counter()
@@ -105,19 +131,20 @@ class SequencePackingPadding(EveryN):
         self._last = now
 
     def _materialize(self) -> None:
-        for batch, outputs in self._pending:
+        for batch, positions, predicted in self._pending:
             if (layout := find_layout(batch)) is not None:
-                self._add(layout, outputs["padded_token_length"], outputs["loss_count"])
+                self._add(layout, positions, predicted)
         self._pending.clear()
 
     def _add(self, layout: BatchLayout, positions: Any, predicted: Any) -> None:
-        sums, tokens = self._sums, sum(layout.lengths)
+        sums = self._sums
+        tokens = sum(layout.lengths)
         sums["tokens"] += tokens
         sums["image_tokens"] += layout.image_positions or 0
         sums["positions"] += layout.positions if positions is None else int(positions)
         if layout.packs or layout.capacity:
             sums["packs"] += layout.packs
-            sums["packed_samples"] += len(layout.lengths)
+            sums["packed_samples"] += len(layout.sequences_per_sample or layout.lengths)
             sums["packed_tokens"] += tokens * bool(layout.capacity)
             sums["room"] += layout.packs * layout.capacity
         else:
@@ -129,14 +156,9 @@ class SequencePackingPadding(EveryN):
     def _totals(self) -> dict[str, float]:
         """The sums over all ranks. So `steps` and `seconds` count each step once for every rank."""
         timed = {"timed_tokens": self._sums["tokens"], "timed_flops": self._sums["flops"], "seconds": self._seconds}
-        own = {name: self._sums[name] + self._carried[name] for name in _SUMS} | timed
-        return dict(
-            zip(
-                own,
-                self.trainer.parallel.data.sum(torch.tensor([*own.values()], dtype=torch.float64)).tolist(),
-                strict=True,
-            )
-        )
+        sums = {name: self._sums[name] + self._carried[name] for name in _SUMS} | timed
+        totals = self.trainer.parallel.data.sum(torch.tensor(list(sums.values()), dtype=torch.float64))
+        return dict(zip(sums, totals.tolist(), strict=True))
 
     def every_n_impl(
         self, trainer: Any, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
@@ -145,7 +167,8 @@ class SequencePackingPadding(EveryN):
             torch.cuda.synchronize(trainer.device)
             self._stop_clock()
         self._materialize()
-        lengths, totals = self._lengths(), self._totals()
+        lengths = self._lengths()
+        totals = self._totals()
         marks = {name.lower(): mark for name, mark in get_padding_stats(trainer.module).items()}
         trainer.log({_PREFIX + name: value for name, value in (marks | lengths | self._rates(totals)).items()})
         if totals["steps"] and not (totals["positions"] or lengths or self._has_warned):

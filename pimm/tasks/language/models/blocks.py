@@ -40,15 +40,18 @@ class TransformerLayer(nn.Module):
 
     def project(self, x: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """Query, key and value, each (..., heads, head size), of `x` (..., width)."""
-        heads, kv_heads = self.shape.heads, self.shape.kv_heads
+        heads = self.shape.heads
+        kv_heads = self.shape.kv_heads
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.shape.head_size))
         turning, value = qkv.split([heads + kv_heads, kv_heads], dim=-2)
-        (first, second), (cos, sin) = turning.chunk(2, dim=-1), angles
+        first, second = turning.chunk(2, dim=-1)
+        cos, sin = angles
         turned = torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(value.dtype)
         query, key = turned.split([heads, kv_heads], dim=-2)
         return query, key, value
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The layer's output, from its input and the attention's result."""
         x = x + self.out(attended.flatten(-2))
         gate, up = self.up(self.mlp_norm(x)).chunk(2, dim=-1)
         return x + self.down(functional.silu(gate) * up)

@@ -13,7 +13,7 @@ _PEAKS = (("H100 PCIe", 756), ("H100 NVL", 835), ("H200 NVL", 835), ("H100", 989
 
 @dataclass(frozen=True)
 class TransformerShape:
-    """A model that has one as its `transformer_shape` gets its FLOPs logged by `SequencePackingPadding`.
+    """The sizes from which a transformer's FLOPs follow. `SequencePackingPadding` reads a model's `transformer_shape`.
 
     `vocab_size` is the width of the output head, if it has one. `trained_layers` and `trained_head` are the shares of
     their weights that are not frozen.
@@ -39,7 +39,7 @@ class TransformerShape:
                 raise ConfigError(f"{name}={getattr(self, name)} must be a share, from 0 to 1.")
 
     def forward_flops(self, und_lengths: Sequence[int], gen_lengths: Sequence[int] = ()) -> int:
-        """Of the layers alone, on the real tokens of these samples. By convention the causal part is not halved."""
+        """The FLOPs of the layers alone on these samples. By convention the causal part is not halved."""
         return sum(self._layer_flops(und_lengths, gen_lengths))
 
     def training_flops(self, und_lengths: Sequence[int], gen_lengths: Sequence[int], predicted: float) -> float:
@@ -62,5 +62,7 @@ class TransformerShape:
 
 def peak_flops(device: torch.device) -> float | None:
     """The device's FLOP/s in half precision, if known."""
-    words = set(torch.cuda.get_device_name(device).replace("-", " ").split()) if device.type == "cuda" else set()
+    if device.type != "cuda":
+        return None
+    words = set(torch.cuda.get_device_name(device).replace("-", " ").split())
     return next((peak * 1e12 for name, peak in _PEAKS if set(name.split()) <= words), None)

@@ -35,7 +35,9 @@ class OutputHead:
             self.layer.register_forward_pre_hook(self._take)
         else:
             logger.warning(f"{type(model).__name__} has an unusual output layer, so its logits are computed whole.")
-            self.layer, self.scale, self.cap = None, 1, None
+            self.layer = None
+            self.scale = 1
+            self.cap = None
 
     def _is_understood(self, probe: Callable[[], Any]) -> bool:
         given = []
@@ -57,8 +59,11 @@ class OutputHead:
         return (inputs[0][:1, :1].detach(),)
 
     def _finish(self, logits: Tensor) -> Tensor:
-        logits = logits if self.scale == 1 else logits * self.scale
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap is not None:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        return logits
 
     def run(self, model: nn.Module, **inputs: Any) -> tuple[Tensor, Any]:
         """What `logits` and `loss` take, as (rows, positions, width), and the model's other outputs."""
@@ -68,7 +73,8 @@ class OutputHead:
             outputs = model(**inputs)
         finally:
             self._taken = None
-        return outputs.logits if self.layer is None else taken[0], outputs
+        hidden = outputs.logits if self.layer is None else taken[0]
+        return hidden, outputs
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden if self.layer is None else self._finish(self.layer(hidden))
@@ -77,15 +83,20 @@ class OutputHead:
         """The weighted sum of the cross-entropies of `hidden`, (positions, width)."""
         if type(self.layer) is nn.Linear and self.scale == 1 and self.cap is None:
             return _LinearCrossEntropy.apply(hidden, self.layer.weight, self.layer.bias, labels, weights)
-        chunks = zip(*(values.split(_FEWEST_ROWS) for values in (hidden, labels, weights)), strict=True)
-        return torch.stack([checkpoint(self._loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+        return (self.cross_entropies(hidden, labels) * weights).sum()
 
-    def _loss(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        return (functional.cross_entropy(self.logits(hidden).float(), labels, reduction="none") * weights).sum()
+    def cross_entropies(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Each position's cross-entropy. Backward computes each chunk's logits again."""
+        chunks = zip(hidden.split(_FEWEST_ROWS), labels.split(_FEWEST_ROWS), strict=True)
+        return torch.cat([checkpoint(self._cross_entropies, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def _cross_entropies(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self.logits(hidden).float(), labels, reduction="none")
 
     def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's cross-entropy, and whether its label is not the first choice."""
-        losses, is_wrong = [], []
+        losses = []
+        is_wrong = []
         for rows, targets in zip(hidden.split(_FEWEST_ROWS), labels.split(_FEWEST_ROWS), strict=True):
             logits = self.logits(rows).float()
             losses.append(functional.cross_entropy(logits, targets, reduction="none"))
@@ -100,14 +111,17 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, weights: Tensor) -> Any:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        matrix, total = weight.to(dtype), hidden.new_zeros((), dtype=torch.float32)
+        matrix = weight.to(dtype)
+        total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         size = max(_LOGITS_AT_ONCE // len(weight), _FEWEST_ROWS)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            rows, targets, factors = hidden[chunk].to(dtype), labels[chunk, None], weights[chunk, None].float()
+            rows = hidden[chunk].to(dtype)
+            targets = labels[chunk, None]
+            factors = weights[chunk, None].float()
             log_p = functional.linear(rows, matrix, bias).log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_p.gather(1, targets) * factors).sum()
             d_logits = log_p.exp_().mul_(factors).scatter_add_(1, targets, -factors)
@@ -125,4 +139,5 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factor: Tensor) -> Any:
-        return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), None, None
+        d_hidden, d_weight, d_bias = (None if gradient is None else gradient * factor for gradient in ctx.saved_tensors)
+        return d_hidden, d_weight, d_bias, None, None

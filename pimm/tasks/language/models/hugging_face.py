@@ -1,185 +1,164 @@
 """Trains the language and image+text models of transformers, on padded or packed batches."""
 
-import logging
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pimm.models.builder import MODELS
-from pimm.models.finetuning import FineTunedModel, add_lora, freeze_parameters, train_in_float32
-from pimm.tasks.language.models.head import OutputHead
-from pimm.tasks.language.models.isolation import isolate_samples, packed_arguments, probe_tokens
-from pimm.tasks.language.models.loading import load_model, merged, save_model, tensor_plan, transformer_shape
-from pimm.tasks.language.models.router import find_router_loss
-from pimm.tasks.language.models.rows import Rows
+from pimm.parallel.dtensors import is_sharded_tensor
+from pimm.tasks.language.models.base import TransformersModel
+from pimm.tasks.language.models.host import eager, upload
+from pimm.tasks.language.models.runner import Hidden
+from pimm.tasks.language.models.sequences import Sequences
 from pimm.tasks.language.models.tokens import check_batch, count_answers
 from pimm.utils.errors import ConfigError
-from pimm.utils.seeding import preserved_rng
 
-logger = logging.getLogger("pimm")
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+Batch = Mapping[str, Any]
 
 
 @MODELS.register_module()
-class HuggingFaceCausalLM(FineTunedModel):
-    """Wraps `pretrained` (a hub name, a folder or a model object), or a new model made from `config`.
+class HuggingFaceCausalLM(TransformersModel):
+    """A language model of transformers, trained to predict the supervised tokens. It stays usable as `.model`.
 
-    `config` is `dict(model_type="llama", ...)`; beside a name it holds changes to that model's config. `lora` holds the
-    arguments of peft's `LoraConfig`, and `freeze` parts of the names of parameters that do not train. With
-    `dtype="bfloat16"` the model computes in that type, but what trains is held in float32 unless `float32_weights` is
-    False. A model that cannot be shown to keep the samples of a pack apart is refused with `packed=True`, and pads them
-    with `packed=None`. The model stays usable as `.model`.
+    Args:
+        pretrained: A name on the Hub, a folder or a model object. It may also be a LoRA adapter: with `lora` that
+            adapter trains on, and without it, it is merged into its base.
+        revision: The branch, tag or commit on the Hub. The run keeps the commit that this is when it begins.
+        config: Changes to the pretrained model's config. Without `pretrained`, `dict(model_type="llama", ...)` makes
+            a model with new weights.
+        lora: The arguments of peft's `LoraConfig`, or None to train all weights. Where peft has no default
+            `target_modules` for the model, all linear layers are taken.
+        quantize: "4bit" or "8bit" holds the frozen linear layers in that many bits. It needs `lora`.
+        freeze: Parts of parameter names. What matches does not train, and gets no adapter.
+        dtype: "float32" or "bfloat16": the type in which the model computes, holds frozen weights and is exported.
+        float32_weights: Whether the weights that train are held in float32. bfloat16 rounds most updates away.
+        packed: What to do with a model that cannot keep the samples of a pack apart. True refuses it. None runs each
+            pack as a few padded batches. False takes padded batches only.
+        gradient_checkpointing: Whether to recompute each layer's activations in backward, to save memory.
+        trust_remote_code: Whether a model may run the code in its repository.
+        encoder: The encoder whose tokens the model must be able to learn. By default it is that of `data.train`.
     """
 
-    auto_class = "AutoModelForCausalLM"
     generates = True
 
-    def __init__(
-        self,
-        pretrained: Any = None,
-        config: Any = None,
-        packed: bool | None = True,
-        dtype: str = "float32",
-        gradient_checkpointing: bool = False,
-        trust_remote_code: bool = False,
-        lora: Any = None,
-        freeze: Sequence[str] = (),
-        float32_weights: bool = True,
-    ) -> None:
-        super().__init__()
-        if dtype not in _DTYPES:
-            raise ConfigError(f"dtype={dtype!r} must be 'float32' or 'bfloat16'.")
-        options = dict(dtype=_DTYPES[dtype], trust_remote_code=trust_remote_code)
-        model, loaded = load_model(self.auto_class, pretrained, config, **options)
-        self.packed, self.compute_dtype, self.has_lora = packed, model.dtype, lora is not None
-        self._isolates = packed is not False and _try_to_isolate(model, required=bool(packed))
-        if gradient_checkpointing:
-            # transformers 5 renamed it, and warns of the old name.
-            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-        words = [freeze] if isinstance(freeze, str) else list(freeze or ())
-        self.model = model if lora is None else add_lora(model, lora, exclude=words)
-        freeze_parameters(model, words)
-
-        def probe(**arguments: Any) -> Any:
-            return model.eval()(input_ids=probe_tokens(model), use_cache=False, **arguments)
-
-        with preserved_rng():
-            self._head = OutputHead(model, probe)
-            is_off = isinstance(config, Mapping) and config.get("output_router_logits") is False
-            self._router = None if is_off else find_router_loss(model, probe)
-        if float32_weights:
-            train_in_float32(model)
-        self._autocasts = any(parameter.dtype != self.compute_dtype for parameter in model.parameters())
-        self.transformer_shape = transformer_shape(model)
-        if loaded and (self.has_lora or words):
-            self.omit_frozen(os.fspath(pretrained), loaded)
-        self.train()
-
-    @property
-    def _transformer(self) -> Any:
-        """The transformers model, with any adapters inside it."""
-        return self.model.get_base_model() if self.has_lora else self.model
-
-    def tensor_plan(self, ranks: int) -> dict[str, str]:
-        """The layers that `parallel.tensor` splits."""
-        decoder = self._transformer.get_decoder()
-        prefix = next(name for name, module in self.named_modules() if module is decoder)
-        return {f"{prefix}.{key}": style for key, style in tensor_plan(self._transformer, ranks).items()}
-
-    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`loss` over the supervised tokens, and their `loss_count`. In evaluation, more for `AnswerEvaluator`.
 
-        A batch of one prompt with the key "generate", the options of transformers' `generate`, gives the new tokens as
+        A batch of prompts with the key "generate", the options of transformers' `generate`, gives the new tokens as
         `generated`. That goes through here because a sharded model has its weights only within `forward`.
         """
         check_batch(batch)
-        images = self._image_inputs(batch)
-        by_token = {"input_ids": batch["tokens"], **batch.get("token_inputs", {})}
+        self._check_images(batch)
         with self._autocast(batch["tokens"].device):
             if "generate" in batch:
-                mask = torch.ones_like(batch["tokens"])
-                tokens = self.model.generate(**by_token, **images, attention_mask=mask, **batch["generate"])
-                return {"generated": tokens[:, mask.shape[1] :]}
-            weights = (batch["loss_mask"] * (batch["labels"] >= 0)).flatten()
-            supervised = weights.nonzero()[:, 0]  # The one wait for the device, before the layers are queued.
-            rows = Rows(batch)
-            hidden, router_logits = self._run(rows, by_token, images, batch.get("attention_mask"))
-            chosen = hidden.flatten(0, 1).index_select(0, supervised)
-            labels, weights, samples = (x.flatten()[supervised] for x in (batch["labels"], weights, rows.samples))
-            count = weights.sum()
-            shares = weights / torch.where(count > 0, count, 1)
-            if not self.training:
-                losses, is_wrong = self._head.score(chosen, labels)
-                figures = {"loss": (losses * shares).sum(), "loss_count": count}
-                figures |= count_answers(samples, torch.ones_like(is_wrong), is_wrong, len(rows.lengths))
-                return _EvaluationOutputs(figures, lambda: self._logits(hidden))
-            outputs = {"loss": self._head.loss(chosen, labels, weights) / torch.where(count > 0, count, 1)}
-        if self._router is not None:
-            balance = self._router.per_sample(router_logits, rows.real_samples(), len(rows.lengths))
-            outputs["router_loss"] = (balance[samples] * shares).sum()
-            outputs["loss"] = outputs["loss"] + self._router.coefficient * outputs["router_loss"]
-        return outputs | {"loss_count": count}
+                return {"generated": self._generate(batch)}
+            outputs = self._outputs(batch)
+        if self.has_vision and self.training:
+            outputs["loss"] = outputs["loss"] + self._zero_from_vision()
+        return outputs
 
-    def _image_inputs(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        if batch.get("image_inputs") or (batch.get("media") is not None and len(batch["media"])):
+    def _outputs(self, batch: Batch) -> dict[str, Tensor]:
+        if "pair_key" in batch:
+            raise ConfigError("The batch holds chosen and rejected answers, so the model must be a HuggingFaceDPO.")
+        sequences, hidden = self._run(batch)
+        states, labels, weights, owners = self._at_supervised(batch, sequences, hidden)
+        count = weights.sum()
+        divisor = torch.where(count > 0, count, 1)
+        if not self.training:
+            losses, is_wrong = self._head.score(states, labels)
+            [samples] = upload(labels.device, sequences.samples)
+            metrics = {"loss": (losses * weights).sum() / divisor, "loss_count": count}
+            metrics |= count_answers(samples[owners], torch.ones_like(is_wrong), is_wrong, len(sequences))
+            return _EvaluationOutputs(metrics, lambda: self._logits(hidden, sequences.shape))
+        outputs = {"loss": self._head.loss(states, labels, weights) / divisor, "loss_count": count}
+        if self._router is not None:
+            outputs["router_loss"] = (self._router_losses(sequences, hidden)[owners] * weights).sum() / divisor
+            outputs["loss"] = outputs["loss"] + self._router.coefficient * outputs["router_loss"]
+        return outputs
+
+    def _run(self, batch: Batch) -> tuple[Sequences, Hidden]:
+        sequences = self._read(batch)
+        return sequences, self._runner(batch, sequences)
+
+    @eager
+    def _read(self, batch: Batch) -> Sequences:
+        sequences = Sequences(batch, (batch["loss_mask"] != 0) & (batch["labels"] >= 0))
+        if sequences.is_packed and self.packed is False:
+            raise ConfigError("The batch is packed, but the model has packed=False. Change that, or drop data.packing.")
+        longest = int(sequences.lengths.max())
+        if longest > (limit := getattr(self.transformer.config, "n_positions", longest)):
             raise ConfigError(
-                "HuggingFaceCausalLM reads text only, but a sample has an image. Use HuggingFaceVisionLanguageModel."
+                f"A sample has {longest} tokens, but the model has {limit} positions. "
+                f"Set data.packing=dict(capacity={limit}, overflow='truncate')."
             )
-        return {}
+        unknown = sequences.tokens[sequences.tokens >= self.vocabulary_size]
+        if len(unknown) and not self.has_vision:  # An image's token may have no row.
+            raise ConfigError(
+                f"The batch has token {unknown[0]}, but the model's embeddings have {self.vocabulary_size} rows. "
+                "Use the model's own tokenizer, or name the token in the encoder's added_tokens."
+            )
+        return sequences
+
+    def _at_supervised(self, batch: Batch, sequences: Sequences, hidden: Hidden) -> tuple[Tensor, ...]:
+        """For each supervised token: the head's input, the label, its weight, and the number of its sequence."""
+        supervised = sequences.supervised
+        places, rows, owners = upload(
+            hidden.states.device, supervised, hidden.rows[supervised], sequences.owners[supervised]
+        )
+        states = hidden.states.index_select(0, rows)
+        return states, batch["labels"].flatten()[places], batch["loss_mask"].flatten()[places], owners
+
+    def _router_losses(self, sequences: Sequences, hidden: Hidden) -> Tensor:
+        """The load-balancing loss of each sequence."""
+        assert self._router is not None
+        places, owners, _ = sequences.real_places()
+        rows, members = upload(hidden.states.device, hidden.rows[places], owners)
+        return self._router.per_sample([layer[rows] for layer in hidden.router_logits], members, len(sequences))
+
+    def _logits(self, hidden: Hidden, shape: tuple[int, ...]) -> Tensor:
+        [rows] = upload(hidden.states.device, np.reshape(hidden.rows, shape))
+        with self._autocast(rows.device), torch.set_grad_enabled(hidden.states.requires_grad):
+            return self._head.logits(hidden.states[rows])
+
+    def _generate(self, batch: Batch) -> Tensor:
+        tokens = batch["tokens"]
+        mask = torch.ones_like(tokens) if batch.get("attention_mask") is None else batch["attention_mask"]
+        inputs = {"input_ids": tokens, **batch.get("token_inputs", {}), **batch.get("image_inputs", {})}
+        return self.model.generate(**inputs, attention_mask=mask, **batch["generate"])[:, tokens.shape[1] :]
+
+    def _check_images(self, batch: Batch) -> None:
+        has_tiles = batch.get("media") is not None and len(batch["media"])
+        if not self.has_vision and (has_tiles or batch.get("image_inputs")):
+            raise ConfigError(
+                f"This {type(self).__name__} reads text only, but a sample has an image. "
+                "Use an image+text model, in HuggingFaceVisionLanguageModel or HuggingFaceDPO."
+            )
+        if has_tiles:
+            raise ConfigError(
+                f"{type(self).__name__} needs the tokens and pixels of the model's own processor. "
+                "Give the encoder processor=..., in place of tokenizer and image_processor."
+            )
+
+    def _zero_from_vision(self) -> Tensor | float:
+        """A zero that depends on the vision tower's weights.
+
+        With it, a batch without images, and a layer past the one whose features are used, give a gradient of 0 instead
+        of none. So all ranks exchange the same gradients, and the optimizer treats every split of a batch alike.
+        """
+        parameters = (parameter for module in self._vision_modules for parameter in module.parameters(recurse=False))
+        trained = [
+            parameter for parameter in parameters if parameter.requires_grad and not is_sharded_tensor(parameter)
+        ]
+        return torch.cat([parameter.flatten()[:0].float() for parameter in trained]).sum() if trained else 0.0
 
     def _autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         if not self._autocasts or self.compute_dtype == torch.float32 or torch.is_autocast_enabled(device.type):
             return nullcontext()
         return torch.autocast(device.type, self.compute_dtype)
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        with self._autocast(hidden.device), torch.set_grad_enabled(hidden.requires_grad):
-            return self._head.logits(hidden)
-
-    def _run(self, rows: Rows, by_token: dict[str, Any], images: Mapping[str, Any], mask: Any) -> tuple[Tensor, Any]:
-        """The head's input and each router's logits, both laid out as the batch is."""
-        model, longest = self._transformer, max(rows.lengths)
-        if longest > (limit := getattr(model.config, "n_positions", longest)):
-            raise ConfigError(
-                f"A sample has {longest} tokens, but the model has {limit} positions. "
-                f"Set data.packing=dict(capacity={limit}, overflow='truncate')."
-            )
-        if rows.params is not None and self.packed is False:
-            raise ConfigError("The batch is packed, but the model has packed=False. Change that, or drop data.packing.")
-        unpacks = rows.params is not None and not self._isolates
-        if rows.params is None:
-            inputs = by_token | {"attention_mask": mask}
-        elif unpacks:
-            inputs = {key: rows.unpack(values) for key, values in by_token.items()}
-            inputs["attention_mask"] = rows.unpack(rows.real_samples()[None] < len(rows.lengths)).long()
-        else:
-            inputs = by_token | packed_arguments(rows.params, rows.packed_positions(model, by_token, images))
-        if self._router is not None:
-            inputs["output_router_logits"] = self.training
-        hidden, outputs = self._head.run(model, **inputs, **images, use_cache=False)
-        router_logits = getattr(outputs, "router_logits", None) or ()
-        if unpacks:
-            router_logits = [rows.repack(layer.view(*hidden.shape[:2], -1)) for layer in router_logits]
-            hidden = rows.repack(hidden)
-        return hidden, router_logits
-
-    def export(self, folder: Path, adapter: bool = False, encoder: Any = None) -> None:
-        """Write the model for `from_pretrained` with LoRA merged into it, or the `adapter` alone for peft.
-
-        The tokenizer or processor is that of `encoder`, the run's `MultiModalTaskEncoder`, else the pretrained one.
-        """
-        if adapter and not self.has_lora:
-            raise ConfigError("--adapter needs a model with lora=dict(...). Leave it out for the whole model.")
-        model = self.model if adapter else merged(self.model) if self.has_lora else self.model
-        for parameter in model.parameters() if self._autocasts and not adapter else ():
-            parameter.data = parameter.data.to(self.compute_dtype)
-        save_model(model, folder, encoder)
 
 
 @MODELS.register_module()
@@ -189,45 +168,18 @@ class HuggingFaceVisionLanguageModel(HuggingFaceCausalLM):
     It takes the arguments of `HuggingFaceCausalLM`, but `packed` is None unless given.
     """
 
-    auto_class = "AutoModelForImageTextToText"
-
     def __init__(self, pretrained: Any = None, config: Any = None, packed: bool | None = None, **options: Any) -> None:
         super().__init__(pretrained, config, packed, **options)
-        text = {*self._transformer.get_decoder().modules(), *self._transformer.get_output_embeddings().modules()}
-        self._vision_modules = [module for module in self.model.modules() if module not in text]
-        # FSDP2 reduces the first layer's gradients later if its input needs none, as on a rank that has no image.
-        self._transformer.get_input_embeddings().register_forward_hook(_require_gradient)
 
-    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        outputs = super().forward(batch)
-        if self.training and "loss" in outputs:
-            # A batch without images, and a layer past the one whose features are used, give a gradient of 0 instead of
-            # none. So all ranks exchange the same gradients, and the optimizer treats every split of a batch alike.
-            own = (parameter for module in self._vision_modules for parameter in module.parameters(recurse=False))
-            whole = (parameter for parameter in own if not hasattr(parameter, "to_local"))  # Not sharded apart.
-            if nothing := [parameter.flatten()[:0].float() for parameter in whole if parameter.requires_grad]:
-                outputs["loss"] = outputs["loss"] + torch.cat(nothing).sum()
-        return outputs
-
-    def shard_blocks(self) -> list[nn.Module]:
-        """The blocks that FSDP2 gathers one at a time. The vision tower is not among them: some ranks may skip it."""
-        lists = (child for child in self._transformer.get_decoder().children() if isinstance(child, nn.ModuleList))
-        return [block for blocks in lists for block in blocks]
-
-    def _image_inputs(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        if batch.get("media") is not None and len(batch["media"]):
-            raise ConfigError(
-                "HuggingFaceVisionLanguageModel needs the tokens and pixels of the model's own processor. "
-                "Give the encoder processor=..., in place of tokenizer and image_processor."
-            )
-        return batch.get("image_inputs", {})
+    def _wants_vision(self, pretrained: object, config: object) -> bool:
+        return True
 
 
 class _EvaluationOutputs(dict[str, Any]):
     """Computes `logits`, which can take gigabytes, only if someone asks for them."""
 
-    def __init__(self, figures: Any = (), logits: Callable[[], Tensor] | None = None) -> None:
-        super().__init__(figures)
+    def __init__(self, metrics: Any = (), logits: Callable[[], Tensor] | None = None) -> None:
+        super().__init__(metrics)
         self._logits = logits
 
     def __missing__(self, key: str) -> Tensor:
@@ -240,18 +192,3 @@ class _EvaluationOutputs(dict[str, Any]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
-
-
-def _require_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    return output.requires_grad_().clone() if torch.is_grad_enabled() and not output.requires_grad else output
-
-
-def _try_to_isolate(model: Any, required: bool) -> bool:
-    reason = isolate_samples(model)
-    if reason is None:
-        return True
-    problem = f"{type(model).__name__} cannot keep the samples of a pack apart: {reason}."
-    if required:
-        raise ConfigError(f"{problem} Train it on padded batches: set packed=False, and leave out data.packing.")
-    logger.warning(f"{problem} It trains on padded batches: the samples of each pack get a row each.")
-    return False

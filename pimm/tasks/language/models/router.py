@@ -14,17 +14,20 @@ from pimm.utils.errors import ConfigError
 
 
 class RouterLoss(NamedTuple):
+    """A model's weight for the loss, and the number of experts that each token goes to."""
+
     coefficient: float
     experts_per_token: int
 
     def per_sample(self, logits: Sequence[Tensor], samples: Tensor, count: int) -> Tensor:
-        """(count,), from each layer's (positions, experts). Positions whose `samples` is `count` are padding."""
+        """(count,), from each layer's (positions, experts) and each position's sample."""
         experts = logits[0].shape[-1]
-        chosen, chances = (logits[0].new_zeros(len(samples), experts, dtype=torch.float32) for _ in range(2))
+        chosen = logits[0].new_zeros(len(samples), experts, dtype=torch.float32)
+        chances = torch.zeros_like(chosen)
         for layer in logits:
-            own = layer.reshape(-1, experts).softmax(dim=-1)
-            chosen += torch.zeros_like(chosen).scatter_(1, own.topk(self.experts_per_token).indices, 1)
-            chances = chances + own
+            probabilities = layer.reshape(-1, experts).softmax(dim=-1)
+            chosen += torch.zeros_like(chosen).scatter_(1, probabilities.topk(self.experts_per_token).indices, 1)
+            chances = chances + probabilities
         members = (samples == torch.arange(count, device=samples.device)[:, None]).float()
         means = members / (members.sum(dim=1, keepdim=True) * len(logits))
         with torch.autocast(samples.device.type, enabled=False):
@@ -39,7 +42,8 @@ def find_router_loss(model: Any, probe: Callable[..., Any]) -> RouterLoss | None
         return None
     with torch.no_grad():
         outputs = probe(output_router_logits=True)
-    logits, expected = getattr(outputs, "router_logits", None), getattr(outputs, "aux_loss", None)
+    logits = getattr(outputs, "router_logits", None)
+    expected = getattr(outputs, "aux_loss", None)
     if not logits or not isinstance(expected, Tensor):
         return None
     loss = RouterLoss(getattr(config, key), getattr(config, "num_experts_per_tok", 1))

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pimm.tasks.language.models.attention import eager, packed_attention, to_device, varlen_attention
+from pimm.tasks.language.models.attention import packed_attention, varlen_attention
+from pimm.tasks.language.models.host import eager, to_device
 from pimm.utils import comm
 from pimm.utils.packed import round_up
 
@@ -55,14 +56,18 @@ def _gen_keys(
     und_lengths: tuple[int, ...], gen_lengths: tuple[int, ...], und_rows: int, gen_rows: int, device: torch.device
 ) -> tuple[Tensor, tuple[int, ...], tuple[int, ...]]:
     """The rows of [und, gen] that each gen segment attends to, and the numbers of its queries and keys."""
-    rows, queries, keys = [np.arange(0)], [], []
-    und_start, gen_start = 0, und_rows
+    rows = [np.arange(0)]
+    queries = []
+    keys = []
+    und_start = 0
+    gen_start = und_rows
     for und, gen in [*zip(und_lengths, gen_lengths, strict=True), (0, gen_rows - sum(gen_lengths))]:
         if gen:
             rows += [np.arange(und_start, und_start + und), np.arange(gen_start, gen_start + gen)]
             queries.append(gen)
             keys.append(und + gen)
-        und_start, gen_start = und_start + und, gen_start + gen
+        und_start += und
+        gen_start += gen
     return to_device(np.concatenate(rows), device), tuple(queries), tuple(keys)
 
 
@@ -96,14 +101,14 @@ class StreamPadding(nn.Module):
     @eager
     def forward(self, und_length: int, gen_length: int, is_image_batch: bool = False) -> tuple[int, int]:
         """The padded lengths of streams that hold this many real positions."""
-        own = slice(0, 2) if is_image_batch else slice(2, 4)
+        streams = slice(0, 2) if is_image_batch else slice(2, 4)
         buckets = [bucket_length(und_length), bucket_length(gen_length)]
         marks = list(self.marks)
-        marks[own] = map(max, marks[own], buckets)
+        marks[streams] = map(max, marks[streams], buckets)
         if self.training:
             self.marks = marks = comm.all_reduce(torch.tensor(marks, device="cpu"), "max").tolist()
             self._become_latest()
-        und, gen = marks[own] if self.pad_to_longest else buckets
+        und, gen = marks[streams] if self.pad_to_longest else buckets
         return und, gen
 
     def get_extra_state(self) -> Tensor:
@@ -117,4 +122,4 @@ def get_padding_stats(model: nn.Module | None = None) -> dict[str, int]:
     """The four marks of `model`, or of the `StreamPadding` last built or trained. Causal is und, full is gen."""
     modules = model.modules() if model is not None else [_latest and _latest()]
     marks = [module.marks for module in modules if isinstance(module, StreamPadding)]
-    return {name: max((own[place] for own in marks), default=0) for place, name in enumerate(_MARKS)}
+    return {name: max((of_module[place] for of_module in marks), default=0) for place, name in enumerate(_MARKS)}

@@ -1,14 +1,13 @@
 """What language models do with a batch of tokens before and after their layers. Nothing here waits for the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pimm.tasks.language.models.attention import eager, to_device
+from pimm.tasks.language.models.host import eager, places_in_segments, segment_positions, upload
 from pimm.utils.errors import ConfigError
 from pimm.utils.packed import IMAGE_TOKEN_ID
 
@@ -35,41 +34,55 @@ def expand_media(
     check_batch(batch)
     if batch.get("image_inputs"):
         raise ConfigError("This model takes tiles. Give the encoder tokenizer and image_processor, not processor.")
-    tokens, params = batch["tokens"], batch.get("packed_seq_params")
-    is_image = tokens == media_token_index
-    widths = torch.ones_like(tokens)
+    tokens = batch["tokens"]
     tiles = len(batch["media"]) if batch.get("media") is not None else 0
     _check_room(batch, tiles, num_image_embeddings_per_tile)
+    is_image = tokens == media_token_index
+    widths = torch.ones_like(tokens)
     if tiles:
-        per_image = batch["num_media_tiles"].long() * num_image_embeddings_per_tile
-        widths = widths.masked_scatter(is_image, per_image)
+        widths = widths.masked_scatter(is_image, batch["num_media_tiles"].long() * num_image_embeddings_per_tile)
     ends = widths.cumsum(dim=1)
-    if params is not None:
-        length = sum(params.seqlens_padded)
-    else:
-        length = max(batch["layout"].lengths) if "layout" in batch else int(ends.max())
-    places = torch.arange(length, device=tokens.device).repeat(len(tokens), 1)
+
+    places = torch.arange(_expanded_length(batch, ends), device=tokens.device).repeat(len(tokens), 1)
     source = torch.searchsorted(ends, places, right=True).clamp(max=tokens.shape[1] - 1)
     last = ends.gather(1, source) - 1
     loss_mask = batch["loss_mask"].gather(1, source) * (places == last)
     labels = batch["labels"].gather(1, source)
-    holds_image = is_image.gather(1, source) & (places <= last)
-    if params is None:
-        samples = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(places)
-    else:
-        samples, places = (values[None] for values in segment_positions(params.seqlens_padded, tokens.device))
+    samples, positions = _samples_and_positions(batch, places)
     return ExpandedBatch(
-        tokens.masked_fill(is_image, 0).gather(1, source),
-        holds_image,
-        labels.masked_fill(loss_mask == 0, -1),
-        loss_mask * (labels >= 0),
-        places,
-        samples,
+        tokens=tokens.masked_fill(is_image, 0).gather(1, source),
+        is_image=is_image.gather(1, source) & (places <= last),
+        labels=labels.masked_fill(loss_mask == 0, -1),
+        loss_mask=loss_mask * (labels >= 0),
+        positions=positions,
+        samples=samples,
     )
 
 
+def _expanded_length(batch: Mapping[str, Any], ends: Tensor) -> int:
+    if batch.get("packed_seq_params") is not None:
+        return sum(batch["packed_seq_params"].seqlens_padded)
+    if "layout" in batch:
+        return max(batch["layout"].lengths)
+    return int(ends.max())
+
+
+def _samples_and_positions(batch: Mapping[str, Any], places: Tensor) -> tuple[Tensor, Tensor]:
+    if batch.get("packed_seq_params") is None:
+        sequences = torch.arange(len(places), device=places.device)[:, None].expand_as(places)
+        positions = places
+    else:
+        lengths = batch["packed_seq_params"].seqlens_padded
+        sequences, positions = (values[None] for values in segment_positions(lengths, places.device))
+    if counts := getattr(batch.get("layout"), "sequences_per_sample", ()):
+        [samples] = upload(places.device, places_in_segments(counts)[0])
+        return samples[sequences], positions
+    return sequences, positions
+
+
 def check_batch(batch: Mapping[str, Any]) -> None:
-    if missing := [key for key in ("tokens", "labels", "loss_mask") if key not in batch]:
+    needed = ("tokens",) if "generate" in batch else ("tokens", "labels", "loss_mask")
+    if missing := [key for key in needed if key not in batch]:
         raise ConfigError(f"The batch has no {missing[0]}. Set data.packing, or data.collate='TokenCollator'.")
 
 
@@ -81,14 +94,6 @@ def _check_room(batch: Mapping[str, Any], tiles: int, per_tile: int) -> None:
             f"The encoder has num_image_embeddings_per_tile={planned // max(tiles, 1)}, but the model makes "
             f"{per_tile} embeddings of a tile. Set the encoder's to {per_tile}."
         )
-
-
-def segment_positions(lengths: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    """For segments laid end to end, each row's segment and its position within it."""
-    sizes = np.array(lengths, dtype=np.int64)
-    segments = np.repeat(np.arange(len(sizes)), sizes)
-    positions = np.arange(len(segments)) - (np.cumsum(sizes) - sizes)[segments]
-    return to_device(segments, device), to_device(positions, device)
 
 
 def language_model_outputs(logits: Tensor, batch: ExpandedBatch, training: bool) -> dict[str, Tensor]:
@@ -111,6 +116,7 @@ def language_model_outputs(logits: Tensor, batch: ExpandedBatch, training: bool)
 def count_answers(samples: Tensor, is_supervised: Tensor, is_wrong: Tensor, size: int) -> dict[str, Tensor]:
     """The `answers` and `correct_answers` among at most `size` samples, from each position's sample and outcome."""
     blank = samples.new_zeros(size)
-    asked, missed = (blank.index_add(0, samples.flatten(), x.flatten().long()) for x in (is_supervised, is_wrong))
-    answers = asked.count_nonzero()
-    return {"answers": answers, "correct_answers": answers - missed.count_nonzero()}
+    supervised_tokens = blank.index_add(0, samples.flatten(), is_supervised.flatten().long())
+    wrong_tokens = blank.index_add(0, samples.flatten(), is_wrong.flatten().long())
+    answers = supervised_tokens.count_nonzero()
+    return {"answers": answers, "correct_answers": answers - wrong_tokens.count_nonzero()}

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pimm.models.builder import MODELS
-from pimm.tasks.language.models.attention import eager, to_device
 from pimm.tasks.language.models.blocks import TransformerLayer, make_shape, rotary_angles
 from pimm.tasks.language.models.flops import TransformerShape
+from pimm.tasks.language.models.host import eager, segment_positions, to_device
 from pimm.tasks.language.models.streams import StreamPadding, two_stream_attention
-from pimm.tasks.language.models.tokens import segment_positions
 from pimm.utils.errors import ConfigError
 from pimm.utils.packed import BatchLayout
 
@@ -21,9 +20,18 @@ _MODALITIES = ("vision", "action", "sound")
 
 @MODELS.register_module()
 class SmallTwoStreamModel(nn.Module):
-    """Takes the batches of `TwoStreamCollator`. Each stream has its own weights, and attention joins them.
+    """A small unified model for the batches of `TwoStreamCollator`. Each stream has its own weights.
 
-    Every `mask_every`-th gen token of a sample is hidden, and predicted from the text and the other gen tokens.
+    Args:
+        vocab_size: The number of text tokens.
+        channels: The width of a gen token.
+        width: The width of the layers.
+        depth: Their number.
+        heads: The query heads.
+        kv_heads: The key and value heads, by default as many.
+        mlp_width: By default three times `width`.
+        mask_every: One gen token in this many is hidden, and predicted from the text and the other gen tokens.
+        pad_to_longest: Whether each stream is padded to its longest bucket so far, or only to its own.
     """
 
     def __init__(
@@ -52,13 +60,17 @@ class SmallTwoStreamModel(nn.Module):
         self.gen_out = nn.Linear(width, channels)
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        layout, target, modality = batch["layout"], batch["gen"], batch["gen_modality"]
+        layout = batch["layout"]
+        target = batch["gen"]
+        modality = batch["gen_modality"]
         und_positions, gen_positions, is_hidden = self._positions(layout, target.device)
         und = self.und_in(batch["und_tokens"])
         gen = self.gen_in(torch.cat([target.masked_fill(is_hidden, 0), is_hidden], dim=1)) + self.modality(modality)
-        und_length, gen_length = len(und), len(gen)
+        und_length = len(und)
+        gen_length = len(gen)
         und_rows, gen_rows = self.padding(und_length, gen_length, batch["is_image_batch"])
-        und, gen = _pad(und, und_rows), _pad(gen, gen_rows)
+        und = _pad(und, und_rows)
+        gen = _pad(gen, gen_rows)
         angles = [
             rotary_angles(_pad(positions, rows), self.transformer_shape.head_size)
             for positions, rows in ((und_positions, und_rows), (gen_positions, gen_rows))
@@ -78,14 +90,18 @@ class SmallTwoStreamModel(nn.Module):
             "is_image_batch": batch["is_image_batch"],
             **{f"{name}_token_length": (modality == code).sum() for code, name in enumerate(_MODALITIES)},
         }
-        return outputs if self.training else outputs | {"prediction": prediction}
+        if not self.training:
+            outputs["prediction"] = prediction
+        return outputs
 
     @eager
     def _positions(self, layout: BatchLayout, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Positions in both streams, where gen goes on from its sample's und, and which gen tokens are hidden."""
         samples, within = segment_positions(layout.gen_lengths, device)
-        after_und = within + to_device(layout.und_lengths, device)[samples]
-        return segment_positions(layout.und_lengths, device)[1], after_und, (within % self.mask_every == 0)[:, None]
+        _, und_positions = segment_positions(layout.und_lengths, device)
+        gen_positions = within + to_device(layout.und_lengths, device)[samples]
+        is_hidden = (within % self.mask_every == 0)[:, None]
+        return und_positions, gen_positions, is_hidden
 
 
 def _pad(x: Tensor, rows: int) -> Tensor:
@@ -95,9 +111,12 @@ def _pad(x: Tensor, rows: int) -> Tensor:
 class _TwoStreamLayer(nn.Module):
     def __init__(self, shape: TransformerShape) -> None:
         super().__init__()
-        self.und, self.gen = TransformerLayer(shape), TransformerLayer(shape)
+        self.und = TransformerLayer(shape)
+        self.gen = TransformerLayer(shape)
 
-    def forward(self, und: Tensor, gen: Tensor, angles: list[Any], layout: BatchLayout) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, und: Tensor, gen: Tensor, angles: list[tuple[Tensor, Tensor]], layout: BatchLayout
+    ) -> tuple[Tensor, Tensor]:
         attended = _attend(self.und.project(und, angles[0]), self.gen.project(gen, angles[1]), layout)
         return self.und.finish(und, attended[0]), self.gen.finish(gen, attended[1])
 

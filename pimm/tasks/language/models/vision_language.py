@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from pimm.models.builder import MODELS
-from pimm.tasks.language.models.attention import packed_attention
+from pimm.tasks.language.models.attention import dense_attention, packed_attention
 from pimm.tasks.language.models.blocks import TransformerLayer, make_shape, rotary_angles
 from pimm.tasks.language.models.tokens import expand_media, language_model_outputs
 from pimm.utils.errors import ConfigError
@@ -18,7 +17,19 @@ from pimm.utils.packed import IMAGE_TOKEN_ID, PackedSeqParams
 
 @MODELS.register_module()
 class SmallVisionLanguageModel(nn.Module):
-    """A causal transformer in which a tile becomes (tile_size / patch_size)² embeddings. Text alone works too."""
+    """A causal transformer in which a tile becomes (tile_size / patch_size)² embeddings. Text alone works too.
+
+    Args:
+        vocab_size: The number of tokens.
+        width: The width of the layers.
+        depth: Their number.
+        heads: The query heads.
+        kv_heads: The key and value heads, by default as many.
+        mlp_width: By default three times `width`.
+        tile_size: The side of a tile, in pixels.
+        patch_size: The side of the square that becomes one embedding.
+        media_token_index: The token that stands for an image.
+    """
 
     def __init__(
         self,
@@ -36,7 +47,9 @@ class SmallVisionLanguageModel(nn.Module):
         if not 0 < patch_size <= tile_size or tile_size % patch_size:
             raise ConfigError(f"patch_size={patch_size} must divide tile_size={tile_size}.")
         self.transformer_shape = replace(make_shape(width, depth, heads, kv_heads, mlp_width), vocab_size=vocab_size)
-        self.tile_size, self.patch_size, self.media_token_index = tile_size, patch_size, media_token_index
+        self.tile_size = tile_size
+        self.patch_size = patch_size
+        self.media_token_index = media_token_index
         self.num_image_embeddings_per_tile = (tile_size // patch_size) ** 2
         self.embedding = nn.Embedding(vocab_size, width)
         self.vision = nn.Sequential(nn.Linear(3 * patch_size**2, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
@@ -57,7 +70,8 @@ class SmallVisionLanguageModel(nn.Module):
         return language_model_outputs(self.head(self.norm(x)), expanded, self.training)
 
     def _embed_tiles(self, media: Tensor | None) -> Tensor:
-        shape, patch = (3, self.tile_size, self.tile_size), self.patch_size
+        shape = (3, self.tile_size, self.tile_size)
+        patch = self.patch_size
         if media is None or not len(media):
             media = self.patch_places.new_zeros(0, *shape)
         if media.shape[1:] != shape:
@@ -74,5 +88,5 @@ class _CausalLayer(TransformerLayer):
             return self.finish(x, packed_attention(query[0], key[0], value[0], params)[None])
         # Padding is on the right, where no real token sees it.
         query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-        attended = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        attended = dense_attention(query, key, value, causal=True)
         return self.finish(x, attended.transpose(1, 2))

@@ -229,3 +229,21 @@ def test_fuzzed_records_give_samples_or_named_errors():
         except DamagedSampleError as error:
             failures += f"data.jsonl:{index + 1}: " in str(error)
     assert 500 < failures < 1400 and fingerprint(dataset)
+
+
+def test_a_holdout_sets_aside_whole_records_that_training_never_sees():
+    Path("texts.jsonl").write_text("".join(json.dumps({"text": str(number)}) + "\n" for number in range(45)))
+    training, held_out = (JsonConversations("texts.jsonl", holdout=0.1, held_out=side) for side in (False, True))
+    assert len(held_out) == 5 and [sample.text for sample in held_out] != list("01234")
+    assert sorted(int(sample.text) for sample in [*training, *held_out]) == list(range(45))
+    assert held_out.sample_id(0).endswith(f"texts.jsonl:{int(held_out[0].text) + 1}")
+    with pytest.raises(ConfigError, match="above 0 for held_out=True"):
+        JsonConversations("texts.jsonl", held_out=True)
+
+
+def test_a_damaged_copy_in_the_cache_is_made_again():
+    Path("texts.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}\n{"text": "b"}\n'))
+    assert len(JsonConversations("texts.jsonl.gz")) == 2
+    [copy] = Path(".cache/copies").glob("*.unpacked")
+    copy.write_bytes(copy.read_bytes()[:14])
+    assert len(JsonConversations("texts.jsonl.gz")) == 2

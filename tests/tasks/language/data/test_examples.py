@@ -14,6 +14,6 @@ def test_the_digit_questions_are_learnt_from_packed_shards():
 
 def test_the_chats_of_the_fine_tuning_example_can_be_encoded():
     data = load_config(ROOT / "configs/smollm/sft.py").data
-    for entry, size in ((data.train, 128), (data.val, 16)):
+    for entry, size in ((data.train, 115), (data.val, 13)):
         chats = build_dataset({**entry, "encoder": byte_encoder()})
         assert len(chats) == size and all(chats[index].loss_mask.any() for index in range(size))

@@ -109,17 +109,14 @@ def test_chat_templates_give_the_tokenizers_own_tokens():
     assert supervised(tokenizer, VQASample(image=picture(), context="a", answers="b")) == "b<|im_end|>"
 
 
-def test_templates_that_rewrite_answers():
-    sample = VQASample(context=["a", "b"], answers=["c|d", "e|f"])
-    cutting = CHATML.replace("m.content | trim", "m.content.split('|')[-1]")
-    assert supervised(hf_tokenizer(), sample, multimodal_sample_config=dict(chat_template=cutting)) == (
-        "d<|im_end|>f<|im_end|>"
-    )
+def test_a_template_that_rewrites_earlier_answers_gives_each_turn_a_sequence_with_its_images():
     forgetting = CHATML.replace("m.content | trim", "m.content if loop.last else m.content.split('|')[-1]")
-    assert supervised(hf_tokenizer(forgetting), sample) == "d<|im_end|>e|f<|im_end|>"
-    counting = "{{ messages | length }}" + CHATML.replace("m.content | trim", "m.content | reverse")
-    with pytest.raises(ValueError, match="rewrites message 1"):
-        supervised(hf_tokenizer(counting), sample)
+    encoder = MultiModalTaskEncoder(hf_tokenizer(forgetting), TileImageProcessor(4), num_image_embeddings_per_tile=4)
+    sample = VQASample(image=[picture(1), picture(2)], context=["<image>a", "<image>b"], answers=["c|d", "e|f"])
+    assert supervised(hf_tokenizer(forgetting), sample) == "c|d<|im_end|>e|f<|im_end|>"
+    batch = encoder([sample, TextSample(text="x")])
+    assert batch["layout"].sequences_per_sample == (2, 1) and (batch["tokens"] == -200).sum(1).tolist() == [1, 2, 0]
+    assert torch.equal(batch["media"][0], batch["media"][1]) and len(batch["media"]) == 3
 
 
 def test_a_tokenizer_without_offsets():

@@ -98,6 +98,17 @@ def test_costs_the_sum_of_squared_lengths(monkeypatch):
     assert sum(pairs) < 1.3 * sum(length**2 for length in lengths) and len(pairs) < 12
 
 
+@pytest.mark.parametrize("window", [None, 7])
+def test_uneven_head_sizes_and_long_windows_build_no_attention_matrix(window, monkeypatch):
+    monkeypatch.setattr(attention, "_WINDOW_QUERIES", 16)
+    query, key, value = inputs(60)
+    mask = torch.ones(60, 60, dtype=torch.bool).tril().triu(1 - (window or 60))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        output = packed_attention(query, key, value[..., :5], [60], window=window)
+    assert not [shape for event in profile.events() for shape in event.input_shapes if shape[-2:] == [60, 60]]
+    assert_same(output, dense(query, key, value[..., :5], mask), [query, key, value], 1e-5)
+
+
 def test_not_even_a_nan_crosses_between_samples():
     query, key, value = (x.detach() for x in inputs(12))
     key[7:] = value[7:] = torch.nan

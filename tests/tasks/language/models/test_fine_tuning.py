@@ -61,9 +61,7 @@ def test_the_logits_of_a_whole_pack_never_exist(training, monkeypatch):
 @pytest.mark.parametrize("packed", [True, None])
 def test_the_router_loss_does_not_depend_on_how_a_batch_is_split(packed, monkeypatch):
     if not packed:
-        monkeypatch.setattr(
-            "pimm.tasks.language.models.hugging_face.isolate_samples", lambda model: "it is told not to"
-        )
+        monkeypatch.setattr("pimm.tasks.language.models.base.isolate_samples", lambda model: "it is told not to")
     model = HuggingFaceCausalLM(config=MIXTRAL, packed=packed)
     together = gradients(model, COLLATOR.collate_packs([SAMPLES]))
     assert_close(together, gradients(model, COLLATOR(SAMPLES)))
@@ -93,7 +91,7 @@ def test_a_state_dict_leaves_out_frozen_pretrained_weights_and_checks_their_sour
     state = model.state_dict()
     assert all("lora_" in key for key in state.keys() - {"pretrained_source"}) and len(state) == 9
     HuggingFaceCausalLM(save_tiny("moved", "llama"), lora=dict(r=2)).load_state_dict(state)
-    with pytest.raises(ConfigError, match="came from 'base'.*pretrained='other' differ"):
+    with pytest.raises(ConfigError, match="came from '.*base'.*pretrained='.*other' differ"):
         HuggingFaceCausalLM(save_tiny("other", "llama", seed=1), lora=dict(r=2)).load_state_dict(state)
     assert len(HuggingFaceCausalLM(config=LLAMA, lora=dict(r=2)).state_dict()) > 20  # These cannot be loaded again.
 

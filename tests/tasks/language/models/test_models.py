@@ -5,6 +5,7 @@ import torch
 
 from pimm.datasets.multimodal import TextSample, TokenCollator, TwoStreamCollator
 from pimm.models.sequence import HuggingFaceCausalLM, SmallTwoStreamModel, SmallVisionLanguageModel
+from pimm.tasks.language.encoders.joining import join_sequences
 from pimm.utils.errors import ConfigError
 from tests.tasks.language.language import Tokens, byte_encoder, gradients, mixed_samples
 
@@ -156,3 +157,55 @@ def test_two_stream_model_gives_the_same_together_and_alone():
     outputs = model(collate(samples))
     names = ("und", "gen", "vision", "action", "sound", "padded")
     assert [outputs[f"{name}_token_length"] for name in names] == [12, 150, 145, 2, 3, 128 + 256]
+
+
+LONG_ROPE = dict(rope_type="longrope", rope_theta=1e4, short_factor=[1.0, 1.0], long_factor=[4.0, 40.0])
+UNPACKABLE = LLAMA | dict(model_type="lfm2", layer_types=["conv", "full_attention"])
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize(
+    "config",
+    [
+        LLAMA | dict(model_type="phi3", pad_token_id=0, original_max_position_embeddings=12, rope_parameters=LONG_ROPE),
+        LLAMA | dict(max_position_embeddings=12, rope_parameters=dict(rope_type="dynamic", rope_theta=1e2, factor=4.0)),
+    ],
+    ids=["longrope", "dynamic"],
+)
+def test_a_samples_logits_do_not_depend_on_the_length_of_its_neighbours(config, packed):
+    import transformers
+
+    model = HuggingFaceCausalLM(config=config, packed=packed).eval()
+    collator = TokenCollator()
+    samples = [collator.prepare(sample) for sample in Tokens([9, 30, 12, 17])]
+    batch = collator.collate_packs([samples]) if packed else collator(samples)
+    logits = model(batch)["logits"]
+    by_sample = logits[0].split(batch["layout"].lengths) if packed else logits
+    for sample, ours in zip(samples, by_sample, strict=True):
+        fresh = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        fresh.load_state_dict(model.model.state_dict())
+        assert_close(ours[: len(sample.tokens)], fresh(sample.tokens[None]).logits[0])
+
+
+def test_a_model_that_cannot_be_packed_runs_a_pack_in_few_more_positions_than_it_has():
+    model = HuggingFaceCausalLM(config=UNPACKABLE, packed=None)
+    collator = TokenCollator()
+    samples = [collator.prepare(sample) for sample in Tokens([8] * 10 + [256, 40, 50] + [7] * 20)]
+    padded = gradients(model, collator(samples))
+    positions = []
+    model.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: positions.append(inputs[0].numel()))
+    assert_close(gradients(model, collator.collate_packs([samples])), padded)
+    assert sum(positions) <= 1.5 * sum(len(sample.tokens) for sample in samples)
+
+
+def test_the_sequences_of_a_sample_compute_their_shared_prefix_once():
+    model = HuggingFaceCausalLM(config=MISTRAL)
+    collator = TokenCollator()
+    rows = [[1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 9, 9], [1, 2, 3, 9], [1, 2, 3, 9, 4, 4]]
+    sequences = [collator.prepare({"input_ids": row}) for row in rows]
+    apart = gradients(model, collator(sequences))
+    positions = []
+    model.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: positions.append(inputs[0].numel()))
+    batch = collator.collate_packs([[join_sequences(sequences[:3]), sequences[3]]])
+    assert_close(gradients(model, batch), apart)
+    assert positions == [8 + 2 + 0 + 6] and model.eval()(batch)["answers"] == 2

@@ -121,11 +121,13 @@ def test_truncation_never_cuts_an_image():
     assert encoder.truncate(sample, sample.images_end - 1) is None
 
 
-def test_the_image_mark_stays_text_where_no_image_belongs():
+def test_the_image_mark_in_a_question_needs_an_image_and_in_an_answer_is_text():
     encoder = MultiModalTaskEncoder(processor=tiny("qwen2_5_vl")[1])
     messages = [dict(role=role, content="an <image> tag") for role in ("user", "assistant")]
-    alone, shown = (encoder.prepare(ConversationSample(messages=messages, images=own)) for own in ([], [picture()]))
-    assert [encoder.tokenizer.decode(sample.tokens).count("<image>") for sample in (alone, shown)] == [2, 1]
+    shown = encoder.prepare(ConversationSample(messages=messages, images=[picture()]))
+    assert encoder.tokenizer.decode(shown.tokens).count("<image>") == 1
+    with pytest.raises(ValueError, match="1 times, but the sample has 0 images.*token_str"):
+        encoder.prepare(ConversationSample(messages=messages))
 
 
 def test_mismatches_are_named():

@@ -1,6 +1,7 @@
 """Fine-tunes an image+text model with LoRA. Needs the `hf` extra, and downloads the model.
 
-train.jsonl and val.jsonl hold chats about the generated shapes in images/. Put your own in their place.
+train.jsonl holds chats about the generated shapes in images/. Put your own in its place, and any held-out ones in
+val.jsonl.
 
 pimm train --config-file config.py --options save_path=run
 pimm export run tuned
@@ -8,43 +9,61 @@ pimm export run tuned
 
 from pathlib import Path
 
-pretrained = "HuggingFaceTB/SmolVLM-256M-Instruct"
-train_file = str(Path(__file__).with_name("train.jsonl"))
-val_file = str(Path(__file__).with_name("val.jsonl"))
+from pimm.config.hardware import has_bfloat16, has_gpu
 
-lora = dict(r=8, lora_alpha=16, target_modules="all-linear")  # None trains all weights. Then take an lr near 2e-5.
-freeze = ["vision_model"]  # Parts of the names of weights that stay as they are.
-lr = 1e-3
+pretrained = "HuggingFaceTB/SmolVLM-256M-Instruct"  # A name on the Hub, a folder, or an adapter to go on from.
+here = Path(__file__).parent
+train_file = str(here / "train.jsonl")
+val_file = str(here / "val.jsonl") if (here / "val.jsonl").exists() else None
+holdout = 0.1  # Without val_file, this share of the records is held out, and 1,000 at most.
 image_size = 512  # The longest edge. SmolVLM cuts a larger image into tiles of 512, each of 64 tokens.
-capacity = 256  # Tokens in a pack. It must hold your longest chat, with its images' tokens.
+
+lora = dict(r=16, lora_alpha=32, target_modules="all-linear")  # None trains all weights.
+freeze = ["vision_model"]  # Parts of the names of weights that stay as they are.
+quantize = None  # "4bit" or "8bit" shrinks the frozen weights. Needs the `quantize` extra.
+lr = 2e-5 if lora is None else 2e-4
+
+device = "auto"
+on_gpu = device != "cpu" and has_gpu()
+dtype = "bfloat16" if on_gpu and has_bfloat16() else "float32"
+capacity = "auto"  # Tokens in a pack. "auto" holds the longest chat with its images, and at least min_capacity.
+min_capacity = 2048 if on_gpu else 256
 
 seed = 0
-epoch = 2
-batch_size = 1  # Packs.
+epoch = 1
+batch_size = 1  # Packs a step, over all GPUs.
 batch_size_val = 4  # Samples.
-num_worker = 0
+num_worker = 4 if on_gpu else 0
 clip_grad = 1.0
 
-# On a GPU, add dtype="bfloat16".
-model = dict(type="HuggingFaceVisionLanguageModel", pretrained=pretrained, lora=lora, freeze=freeze)
+model = dict(
+    type="HuggingFaceVisionLanguageModel",
+    pretrained=pretrained,
+    lora=lora,
+    freeze=freeze,
+    quantize=quantize,
+    dtype=dtype,
+)
 optimizer = dict(type="AdamW", lr=lr, weight_decay=0.0)
 scheduler = dict(type="WarmupCosineLR", warmup=0.05)
 
 # For another family of models, set processor = pretrained: the options differ.
 processor = dict(type="AutoProcessor", name=pretrained, size=dict(longest_edge=image_size))
 encoder = dict(type="MultiModalTaskEncoder", processor=processor)
-data = dict(
-    train=dict(type="JsonConversations", path=train_file, encoder=encoder),
-    val=dict(type="JsonConversations", path=val_file, encoder=encoder),
-    packing=dict(capacity=capacity),
-)
+training = dict(type="JsonConversations", path=train_file, encoder=encoder)
+if val_file is None:
+    training["holdout"] = holdout
+    validation = dict(training, held_out=True)
+else:
+    validation = dict(training, path=val_file)
+data = dict(train=training, val=validation, packing=dict(capacity=capacity, min_capacity=min_capacity))
 
 hooks = [
     dict(type="CheckpointLoader"),
     dict(type="IterationTimer"),
     dict(type="InformationWriter"),
     dict(type="SequencePackingPadding", every_n=10),
-    dict(type="GeneratedAnswers", every_n=10, samples=2),
+    dict(type="GeneratedAnswers", every_n=100, samples=2, run_at_start=True),
     dict(type="AnswerEvaluator"),
     dict(type="CheckpointSaver"),
 ]
