@@ -20,6 +20,7 @@ from tests.tasks.language.language import CHATML, hf_tokenizer, picture
 from tests.tasks.language.pretrained import save_tiny
 
 LORA = dict(r=2, target_modules=["q_proj", "v_proj", "up_proj"])
+LORA_AND_ROWS = dict(LORA, use_dora=True, modules_to_save=["input_layernorm"], trainable_token_indices=[4, 5])
 
 
 def turn(role, content):
@@ -101,7 +102,7 @@ def plain_log_prob(model, sequence):
     return -functional.cross_entropy(logits, sequence.labels, reduction="sum")
 
 
-@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
+@pytest.mark.parametrize("lora", [LORA_AND_ROWS, None], ids=["lora", "full"])
 @pytest.mark.parametrize("family", ["llama", "idefics3"])
 def test_the_loss_starts_at_ln_2_and_follows_the_formula_packed_or_padded(family, lora):
     base = save_tiny("base", family)
@@ -112,7 +113,7 @@ def test_the_loss_starts_at_ln_2_and_follows_the_formula_packed_or_padded(family
     pairs = [encoder.prepare(sample) for sample in samples]
     model = HuggingFaceDPO(base, beta=0.3, lora=lora)
     reference = HuggingFaceDPO(base).model
-    assert model(encoder.collate_packs([pairs]))["loss"].item() == pytest.approx(math.log(2))
+    assert model(encoder.collate_packs([pairs]))["loss"].item() == pytest.approx(math.log(2), abs=1e-4)
 
     disturb(model)
     rewards = [

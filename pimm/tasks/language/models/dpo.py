@@ -155,10 +155,17 @@ def _turn_dropout_off(model: nn.Module) -> None:
 
 
 @contextmanager
-def _adapter_off(adapted: Any) -> Iterator[None]:
-    """peft's own switch would also thaw what a hook or `freeze` has frozen."""
-    frozen = [parameter for parameter in adapted.parameters() if not parameter.requires_grad]
-    with adapted.disable_adapter():
+def _adapter_off(adapted: nn.Module) -> Iterator[None]:
+    """Sets the flag that peft's `disable_adapter` does.
+
+    That also freezes and thaws the adapter, which undoes what a hook has frozen, and under FSDP2 leaves the gathered
+    weights of the forward pass before it without gradients.
+    """
+    layers: list[Any] = [module for module in adapted.modules() if hasattr(type(module), "disable_adapters")]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
         yield
-    for parameter in frozen:
-        parameter.requires_grad_(False)
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
