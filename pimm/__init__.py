@@ -19,6 +19,8 @@ _HOMES = {
     "OPTIMIZERS": "pimm.optim.optimizers",
     "SCHEDULERS": "pimm.optim.schedulers",
     "TRAINERS": "pimm.engines.train",
+    "PREDICTORS": "pimm.evaluation.predictor",
+    "load_predictor": "pimm.evaluation.predictor",
     "TESTERS": "pimm.engines.test",
 }
 __all__ = list(_HOMES)

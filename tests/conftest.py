@@ -18,6 +18,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test runs in its own folder, with its own cache and one torch thread."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PIMM_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.parent / "state"))
     torch.set_num_threads(1)
 
 

@@ -14,7 +14,7 @@ import torch
 from pimm.parallel.dtensors import is_sharded_tensor
 from pimm.utils.errors import CheckpointError, ConfigError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER = "__pimm__"
 # torch 2.5 can neither save nor load these, so their bits are stored as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pimm.checkpoint.store import LAST, OUR_NAMES, Checkpoints, CheckpointStore, Found, look_at
+from pimm.checkpoint.store import BEST, LAST, OUR_NAMES, Checkpoints, CheckpointStore, Found, look_at
 from pimm.utils.errors import CheckpointError, ConfigError
 from pimm.utils.fs import AnyPath, RemotePath, remote
 
@@ -22,7 +22,7 @@ logger = logging.getLogger("pimm")
 
 MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
-_UPLOADED = re.compile(r"step_\d+\.[0-9a-f]{8}(\.pth)?")
+_UPLOADED = re.compile(r"step_(\d+)\.[0-9a-f]{8}(\.pth)?")
 
 
 def open_store(folder: AnyPath) -> "CheckpointStore | RemoteStore":
@@ -66,13 +66,23 @@ class RemoteStore(Checkpoints):
         raise ConfigError(f"{path} has format_version {version}, which needs a later pimm. Upgrade it.")
 
     def _copied_in(self) -> list[Listed]:
-        """The checkpoints of a local run whose folder was copied here."""
-        paths = [path for path in self.folder.iterdir() if OUR_NAMES.fullmatch(path.name)]
-        listed = [Listed(path.name, [path.stem]) for path in paths]
-        for entry, found in zip(listed, map(look_at, paths), strict=True):
-            if found is not None:
-                entry.position, entry.run_id, entry.saved_as = found.position, found.run_id, list(found.names)
-                entry.is_superseded = math.isinf(found.position[0])
+        """The checkpoints of a folder that was copied here: a local run's, or a bucket's without its manifest."""
+        listed = []
+        uploaded = []
+        for path in self.folder.iterdir():
+            if OUR_NAMES.fullmatch(path.name):
+                listed.append(_listed(path, [path.stem]))
+            elif match := _UPLOADED.fullmatch(path.name):
+                uploaded.append((int(match[1]), path))
+        for step, path in sorted(uploaded):
+            entry = _listed(path, [])
+            listed.append(entry)
+            if entry.position is None:  # Weights alone are saved only as the best.
+                _give_names(listed, entry, [BEST])
+            elif not entry.is_superseded:
+                _give_names(listed, entry, [f"step_{step}", LAST, *entry.saved_as])
+        for entry in listed:
+            entry.is_superseded |= not entry.names
         return listed
 
     def _write(self, listed: list[Listed]) -> None:
@@ -100,8 +110,16 @@ class RemoteStore(Checkpoints):
         return [self.folder / entry.file for entry in self._current()]
 
     def _search(self) -> list[Found]:
-        found = [Found(_position(own), self.folder / own.file, own.run_id) for own in self._current() if own.position]
-        return sorted(reversed(found), key=lambda own: own.position, reverse=True)
+        entries = [entry for entry in reversed(self._current()) if entry.position]
+        found = [Found(_position(entry), self.folder / entry.file, entry.run_id) for entry in entries]
+        return sorted(found, key=lambda checkpoint: checkpoint.position, reverse=True)
+
+    def is_news(self, entry: Listed) -> bool:
+        """Whether the checkpoint lies beyond all that are listed."""
+        is_listed = any(other.file == entry.file for other in self._read())
+        if is_listed or entry.position is None:
+            return not is_listed
+        return all(found.position < _position(entry) for found in self._search())
 
     def candidates(self, record: Mapping[str, Any] | None = None, initial: Any = None) -> list[AnyPath]:
         return [found.path for found in self._search()]
@@ -110,26 +128,29 @@ class RemoteStore(Checkpoints):
         """List a checkpoint whose files are all here. It takes its `names` from those that had them."""
         listed = [*self._read(), new]
         _give_names(listed, new, new.names)
-        steps = [(name, own) for own in listed if not own.is_superseded for name in own.names if name[:5] == "step_"]
-        for name, own in sorted(steps, key=lambda pair: int(pair[0][5:]), reverse=True)[keep_last:]:
-            own.names.remove(name)
+        current = [entry for entry in listed if not entry.is_superseded]
+        holders = {name: entry for entry in current for name in entry.names if name.startswith("step_")}
+        newest_first = sorted(holders, key=lambda name: int(name.removeprefix("step_")), reverse=True)
+        for name in newest_first[keep_last:]:
+            holders[name].names.remove(name)
         self._write(listed)
 
     def rewind(self, resumed: AnyPath) -> bool:
         """As `CheckpointStore.rewind`."""
         listed = self._read()
-        own = next((entry for entry in listed if self.folder / entry.file == resumed and entry.position), None)
-        here = Found(_position(own), resumed, own.run_id) if own else look_at(resumed) or Found((0, 0, False), resumed)
-        in_the_way = [
-            entry
-            for entry in listed
-            if entry.position and not entry.is_superseded and entry is not own
-            if entry.run_id != here.run_id or _position(entry) > here.position
-        ]
+        kept = next((entry for entry in listed if self.folder / entry.file == resumed and entry.position), None)
+        if kept is None:
+            here = look_at(resumed) or Found((0, 0, False), resumed)
+        else:
+            here = Found(_position(kept), resumed, kept.run_id)
+        others = [entry for entry in listed if entry.position and not entry.is_superseded and entry is not kept]
+        in_the_way = [entry for entry in others if entry.run_id != here.run_id or _position(entry) > here.position]
         _supersede(in_the_way)
-        if own is not None:
-            own.names, own.is_superseded = [] if own.is_superseded else own.names, False
-            _give_names(listed, own, [f"step_{here.position[0]}", LAST, *own.saved_as])
+        if kept is not None:
+            if kept.is_superseded:
+                kept.names = []
+                kept.is_superseded = False
+            _give_names(listed, kept, [f"step_{here.position[0]}", LAST, *kept.saved_as])
         self._write(listed)
         return bool(in_the_way)
 
@@ -148,6 +169,16 @@ class RemoteStore(Checkpoints):
         present = {path.name for path in self.folder.iterdir()}
         if MANIFEST in present:
             self._delete(set(filter(_UPLOADED.fullmatch, present)) - {entry.file for entry in self._read()})
+
+
+def _listed(path: RemotePath, names: list[str]) -> Listed:
+    """The entry of a file that no manifest lists. One that cannot be read is kept, and not used."""
+    found = look_at(path)
+    if found is None:
+        return Listed(path.name, names)
+    is_unreadable = math.isinf(found.position[0])
+    position = (0, 0, False) if is_unreadable else found.position
+    return Listed(path.name, names, position, found.run_id, list(found.names), is_unreadable)
 
 
 def _position(entry: Listed) -> tuple[float, int, bool]:

@@ -24,7 +24,7 @@ class Saver:
     def __init__(self, folder: AnyPath, watchdog: OperationWatchdog, sharded: bool = False) -> None:
         self.folder = folder
         self.watchdog = watchdog
-        self._group = dist.new_group(backend="gloo") if sharded else None
+        self._group = comm.new_host_group() if sharded else None
         self._snapshotter = Snapshotter()
         self._thread: threading.Thread | None = None
         self._error: CheckpointError | None = None
@@ -73,11 +73,12 @@ class Saver:
     ) -> None:
         raise NotImplementedError
 
-    def _fail(self, step: int, cause: Exception) -> None:
+    def _fail(self, step: int, cause: Exception, remark: str = "") -> None:
         error = CheckpointError(
-            f"The checkpoint of step {step} was not saved in {self.folder}: {type(cause).__name__}: {cause}"
+            f"The checkpoint of step {step} was not saved in {self.folder}: {type(cause).__name__}: {cause}{remark}"
         )
-        error.__cause__, self._error = cause, error
+        error.__cause__ = cause
+        self._error = error
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
@@ -106,7 +107,8 @@ class BackgroundSaver(Saver):
     def _store(
         self, content: dict[str, Any], shards: dict[str, Any], step: int | None, names: Sequence[str], keep_last: int
     ) -> None:
-        scratch, is_main = self.store.scratch(), comm.is_main_process()
+        scratch = self.store.scratch()
+        is_main = comm.is_main_process()
         try:
             if is_main:
                 remove(scratch)

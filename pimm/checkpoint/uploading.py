@@ -2,17 +2,19 @@
 
 So a save never waits for an upload. Each rank uploads the files that it wrote, and rank 0 lists the checkpoint once
 all have. When saves come faster than uploads, one that is still waiting gives way to the next, if that takes its names.
+A checkpoint that is not uploaded stays on the disk with a note, by which the next job finds it.
 """
 
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
+from pimm.checkpoint import unsent
 from pimm.checkpoint.files import write_file
 from pimm.checkpoint.remote_store import Listed, RemoteStore, unique_name
 from pimm.checkpoint.saver import Saver
@@ -20,7 +22,6 @@ from pimm.checkpoint.sharded import write_folder
 from pimm.checkpoint.store import LAST, position_of
 from pimm.utils import comm
 from pimm.utils.errors import StorageError
-from pimm.utils.fs import remote, remove
 from pimm.utils.watchdog import OperationWatchdog
 
 
@@ -50,9 +51,11 @@ class UploadingSaver(Saver):
         self, store: RemoteStore, staging: Path, files: RunFiles | None, watchdog: OperationWatchdog, sharded: bool
     ) -> None:
         super().__init__(store.folder, watchdog, sharded)
-        self.store, self.staging, self.files = store, staging, files
+        self.store = store
+        self.staging = staging
+        self.files = files
         self.passed_over = 0
-        self._upload_group = dist.new_group(backend="gloo") if sharded else None
+        self._upload_group = comm.new_host_group() if sharded else None
         self._pool = ThreadPoolExecutor(1, "pimm-uploader")
         self._last: Future[None] | None = None
         self._waiting: list[_Upload] = []  # Rank 0's, which decides for all.
@@ -65,15 +68,17 @@ class UploadingSaver(Saver):
         file = _gather(unique_name(content["global_step"], self._group is not None), self._group)[0]
         entry = Listed(file, list(names), run_id=content.get("run", {}).get("run_id"), saved_as=list(names))
         if step is not None:
-            entry.names, entry.position = [f"step_{step}", LAST, *names], position_of(content)
+            entry.names = [f"step_{step}", LAST, *names]
+            entry.position = position_of(content)
         self.staging.mkdir(parents=True, exist_ok=True)
         if self._group is None:
             write_file(self.staging / file, content)
         else:
             write_folder(self.staging / file, content, shards, self._group)
+        unsent.write_note(self.staging, entry, keep_last)
         upload = _Upload(entry, content["global_step"], keep_last)
         for replaced in _gather(self._enqueue(upload) if comm.is_main_process() else [], self._group)[0]:
-            remove(self.staging / replaced)
+            unsent.discard(self.staging, replaced)
         self._last = self._pool.submit(self._upload, upload)
 
     def _enqueue(self, upload: _Upload) -> list[str]:
@@ -94,14 +99,12 @@ class UploadingSaver(Saver):
         try:
             if _gather(is_wanted, self._upload_group)[0]:
                 with self.watchdog.watch("uploading a checkpoint"):
-                    self._together(self._send, path)
+                    self._together(partial(unsent.send, self.store), path)
                     self._together(self._list, upload)
+                unsent.discard(self.staging, upload.entry.file)
         except Exception as error:
             self._has_failed = True  # A later checkpoint might count on a name that this one was to take.
-            self._fail(upload.step, error)
-        finally:
-            with suppress(OSError):
-                remove(path)
+            self._fail(upload.step, error, f" It stays in {self.staging.parent}, and the next job here uploads it.")
 
     def _together(self, function: Any, argument: Any) -> None:
         """Call it on every saving rank. If it fails on one, all raise."""
@@ -113,12 +116,6 @@ class UploadingSaver(Saver):
         problems = _gather(error and f"on rank {comm.get_rank()}, {error}", self._upload_group)
         if any(problems):
             raise error or StorageError(next(filter(None, problems)))
-
-    def _send(self, path: Path) -> None:
-        def send(file: Path) -> None:
-            remote.upload(file, str(self.store.folder / file.relative_to(self.staging)))
-
-        list(remote.concurrently(send, path.iterdir() if path.is_dir() else [path]))
 
     def _list(self, upload: _Upload) -> None:
         if self.files is not None:

@@ -2,6 +2,8 @@
 
 Version 2 keys the signature, the values that a resume refuses to change, by identifiers. Version 1 used phrases.
 It also planned packs with another tolerance, which its runs keep.
+Version 3 only adds entries: the optimizer's layout, the model's training state, a trainer's further attributes,
+postponed hooks, and in the metadata the records and the digest of the data.
 """
 
 from typing import Any
@@ -14,6 +16,7 @@ SIGNATURE_NAMES = {
     "passes_per_round": "epoch / eval_epoch (the passes in a round)",
     "steps_per_round": "the number of steps in a round",
     "data_ranks": "the number of ranks (which a stream, replay or a loader of your own depends on)",
+    "stream_readers": "the number of ranks among which pimm splits the stream",
     "optimizer_type": "optimizer.type",
     "buckets": "the digest of the samples' buckets",
     "packing_capacity": "data.packing.capacity",
@@ -51,15 +54,15 @@ _VERSION_1_KEYS = {
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     """`content`, changed in place to what the current version would have stored."""
-    content["run"] = upgrade_facts(content["run"], content["format_version"])
+    content["run"] = upgrade_metadata(content["run"], content["format_version"])
     return content
 
 
-def upgrade_facts(facts: dict[str, Any], version: int | None) -> dict[str, Any]:
-    """The facts about a run, from a checkpoint or a `run.json` of that format, as the current one has them."""
-    if version != 1 or "signature" not in facts:
-        return facts
-    old = dict(facts["signature"])
+def upgrade_metadata(metadata: dict[str, Any], version: int | None) -> dict[str, Any]:
+    """The metadata of a run, from a checkpoint or a `run.json` of that format, as the current one has it."""
+    if version != 1 or "signature" not in metadata:
+        return metadata
+    old = dict(metadata["signature"])
     if packing := old.pop("data.packing", None):
         old |= packing | {"packing_tolerance": 1e-3}
-    return facts | {"signature": {_VERSION_1_KEYS.get(key, key): value for key, value in old.items()}}
+    return metadata | {"signature": {_VERSION_1_KEYS.get(key, key): value for key, value in old.items()}}

@@ -1,6 +1,5 @@
 """Reads weights from our checkpoints, Pointcept's, plain state dicts and safetensors, and loads them into a model."""
 
-import logging
 import os
 import zipfile
 from collections.abc import Callable, Mapping
@@ -16,8 +15,6 @@ from pimm.checkpoint.store import LAST, CheckpointStore, complete, state_file, v
 from pimm.parallel.dtensors import is_sharded_tensor, local, shard_like
 from pimm.utils.errors import CheckpointError, ConfigError, some, suggest
 from pimm.utils.fs import AnyPath, PathLike, RemotePath, as_path, open_file
-
-logger = logging.getLogger("pimm")
 
 EMA_KEY = "ema_state_dict"
 
@@ -104,7 +101,7 @@ def _read(
     if ema:
         averages = [own[EMA_KEY] for own in content.get("hooks", {}).values() if EMA_KEY in own]
         if not averages:
-            raise ConfigError(f"{source} holds no averaged weights: its run had no ModelEMA hook.")
+            raise ConfigError(f"{source} holds no averaged weights: its run had no ModelEMA hook then. See --no-ema.")
         state = {**state, **averages[0]}
     if "format_version" in content:
         return complete(source, state, target(state))
@@ -141,7 +138,10 @@ def rewrite_keys(state: Mapping[str, Any], keywords: str, replacement: str) -> d
     """
     hits = [key for key in state if keywords in f"module.{key}"]
     if not hits:
-        logger.warning(f"keywords={keywords!r} occurs in no key of the weights, which include {some(list(state))}.")
+        raise ConfigError(
+            f"CheckpointLoader: keywords={keywords!r} occurs in no key of the weights, which include "
+            f"{some(list(state))}.{suggest(keywords, {part for key in state for part in key.split('.')})}"
+        )
     rewritten = {f"module.{key}".replace(keywords, replacement, 1).removeprefix("module."): state[key] for key in hits}
     return {key: state[key] for key in state if keywords not in f"module.{key}"} | rewritten
 

@@ -4,25 +4,31 @@ Its docstring is its help. It imports torch inside `run` only, so that a mistype
 """
 
 import argparse
+import math
 import os
 import pkgutil
+import re
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from itertools import takewhile
 from types import ModuleType
 from typing import Any, NoReturn
 
 import pimm
-from pimm.utils.errors import ConfigError, StorageError, format_error, suggest
+from pimm.utils.errors import ConfigError, format_error, is_expected, short_message, suggest
 from pimm.utils.logger import get_root_logger, printable, show
 from pimm.utils.redaction import redact_command
 
 _STYLE: dict[str, Any] = dict(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+_OVERRIDE = re.compile(r"\+?[\w.]+=")
+# How many words follow a flag, by its `nargs`.
+_VALUES_TAKEN: dict[Any, float] = {None: 1, "?": 1, "+": math.inf, "*": math.inf}
 _EXAMPLE = """To begin:
   pimm init my-project
-  pimm train --config-file my-project/config.py --options save_path=run
+  pimm train my-project/config.py --options save_path=run
   pimm report run
 """
 
@@ -31,11 +37,26 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, printable(f"{self.prog}: {' '.join(redact_command(message.split(' ')))}\n"))
 
+    def parse_words(self, words: list[str]) -> argparse.Namespace:
+        """`parse_args`, with a hint for a mistyped flag and for an override that lacks its `--options`."""
+        flags = self._option_string_actions
+        values_left = 0.0
+        for word in takewhile(lambda word: word != "--", words):
+            name, has_value, _ = word.partition("=")
+            if word.startswith("--") and name not in flags:
+                self.error(f"unknown flag {name}.{suggest(name, flags)}")
+            if name in flags:
+                values_left = 0 if has_value else _VALUES_TAKEN.get(flags[name].nargs, 0)
+            elif values_left:
+                values_left -= 1
+            elif "--options" in flags and _OVERRIDE.match(word) and not os.path.exists(word):
+                self.error(f"{word} needs --options before it, as in: --options {word}")
+        return self.parse_args(words)
+
 
 def commands() -> dict[str, ModuleType]:
-    return {
-        own.name.removesuffix("_"): import_module(f"{__name__}.{own.name}") for own in pkgutil.iter_modules(__path__)
-    }
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    return {name.removesuffix("_"): import_module(f"{__name__}.{name}") for name in names}
 
 
 def summary_of(module: ModuleType) -> str:
@@ -46,20 +67,9 @@ def summary_of(module: ModuleType) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns the exit status: 0 done, 2 a wrong command or config, 1 a failure, 128 + a signal."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(prog="pimm", description="Train PyTorch models from a Python config.", epilog=_EXAMPLE, **_STYLE)
-    parser.add_argument("--version", action="version", version=pimm.__version__)
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in commands().items():
-        summary, examples = summary_of(module), (module.__doc__ or "").partition("\n")[2].strip("\n")
-        command = subparsers.add_parser(name, help=summary, description=summary, epilog=examples, **_STYLE)
-        command.set_defaults(run=module.run)
-        module.add_arguments(command)
     try:
-        _catch_typos(parser, subparsers.choices, words)
-        args = parser.parse_args(words or ["--help"])
         get_root_logger().propagate = False
-        return args.run(args)
+        return _run(list(sys.argv[1:] if argv is None else argv))
     except SystemExit as leaving:
         if not isinstance(leaving.code, int | None):
             raise
@@ -68,28 +78,46 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except ConfigError as error:
         _let_first_rank_speak()
-        show(printable("\n".join([f"pimm: {error}", *getattr(error, "__notes__", ())])), True)
+        show(printable(f"pimm: {short_message(error)}"), is_warning=True)
         return 2
-    except StorageError as error:
-        show(printable("\n".join([f"pimm: StorageError: {error}", *getattr(error, "__notes__", ())])), True)
-        return 1
     except Exception as error:
         rank = f"Rank {os.environ['RANK']} failed:\n" if "RANK" in os.environ else ""
-        show(printable(rank + format_error(error)), True)
+        text = f"pimm: {type(error).__name__}: {short_message(error)}" if is_expected(error) else format_error(error)
+        show(printable(rank + text), is_warning=True)
         return 1
     finally:
         get_root_logger().propagate = True
 
 
-def _catch_typos(parser: _Parser, commands: dict[str, _Parser], words: list[str]) -> None:
+def _run(words: list[str]) -> int:
+    modules = commands()
+    if not words or words[0] not in modules:
+        _answer_without_command(modules, words)
+    module = modules[words[0]]
+    examples = (module.__doc__ or "").partition("\n")[2].strip("\n")
+    parser = _Parser(prog=f"pimm {words[0]}", description=summary_of(module), epilog=examples, **_STYLE)
+    module.add_arguments(parser)
+    if not getattr(module, "HAS_LATE_FLAGS", False):
+        return module.run(parser.parse_words(words[1:]))
+
+    def parse_again(add_flags: Callable[[argparse.ArgumentParser], None]) -> argparse.Namespace:
+        add_flags(parser)
+        return parser.parse_words(words[1:])
+
+    args = parser.parse_known_args(words[1:])[0]
+    args.parse_again = parse_again
+    return module.run(args)
+
+
+def _answer_without_command(modules: dict[str, ModuleType], words: list[str]) -> NoReturn:
+    parser = _Parser(prog="pimm", description="Train PyTorch models from a Python config.", epilog=_EXAMPLE, **_STYLE)
+    parser.add_argument("--version", action="version", version=pimm.__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in modules.items():
+        subparsers.add_parser(name, help=summary_of(module))
     if not words or words[0].startswith("-"):
-        return
-    if words[0] not in commands:
-        parser.error(f"unknown command {words[0]!r}.{suggest(words[0], commands)} See pimm --help.")
-    command = commands[words[0]]
-    for flag in (word.partition("=")[0] for word in words[1:] if word.startswith("--") and word != "--"):
-        if flag not in command._option_string_actions:
-            command.error(f"unknown flag {flag}.{suggest(flag, command._option_string_actions)}")
+        parser.parse_args(words[:1] or ["--help"])
+    parser.error(f"unknown command {words[0]!r}.{suggest(words[0], modules)} See pimm --help.")
 
 
 def _let_first_rank_speak() -> None:

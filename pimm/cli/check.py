@@ -1,19 +1,19 @@
 """`pimm check`: find in seconds what would fail after hours.
 
 Example:
-  pimm check --config-file config.py
+  pimm check config.py
 """
 
 import argparse
 import os
-from typing import Any
 
-from pimm.config.arguments import add_config_arguments
+from pimm.config.arguments import add_config_arguments, add_trust_argument
 from pimm.utils.logger import printable, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
+    add_trust_argument(parser)
     parser.add_argument("--num-gpus", type=int, default=1, metavar="N", help="ranks, on the CPU without CUDA")
 
 
@@ -23,19 +23,20 @@ def run(args: argparse.Namespace) -> int:
     mode = os.environ.get("WANDB_MODE")
     os.environ["WANDB_MODE"] = "disabled"  # For hooks that start W&B themselves.
     try:
-        launch(_check, args.num_gpus, cfg=(args.config_file, args.options or {}))
+        launch(_check, args.num_gpus, cfg=[args])
     finally:
         os.environ.pop("WANDB_MODE")
-        os.environ.update({} if mode is None else {"WANDB_MODE": mode})
+        if mode is not None:
+            os.environ["WANDB_MODE"] = mode
     return 0
 
 
-def _check(config_file: str, options: Any) -> None:
+def _check(args: argparse.Namespace) -> None:
     from pimm.diagnostics.check.verdict import try_config
     from pimm.engines.hooks.default import PHASES
     from pimm.utils import comm
 
-    short_run, problems = try_config(config_file, options)
+    short_run, problems = try_config(args.config_file, args.options or {}, args.trust_code)
     lines = [
         f"Model: {short_run.size:,} parameters",
         f"Data: {short_run.data}",

@@ -7,9 +7,10 @@ Examples:
 
 import argparse
 
-from pimm.config.options import parse_options
+from pimm.config.arguments import add_options, add_trust_argument
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import local_output
+from pimm.utils.fs.outputs import check_page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,21 +22,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="end with a line of JSON that holds the samples' ids")
     parser.add_argument("-o", "--output", metavar="FILE", help="the page to write (default: step_N.html)")
     parser.add_argument("--num-gpus", type=int, metavar="N", help="the ranks that share the step (default: the run's)")
-    parser.add_argument(
-        "--options", metavar="KEY=VALUE", nargs="+", action="extend", default=[], help="override the config"
-    )
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is not a page of pimm's")
+    add_options(parser)
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     output = local_output(args.output or f"step_{args.step}.html")
     if args.step < 1 or (args.num_gpus is not None and args.num_gpus < 1):
         raise ConfigError("--step and --num-gpus must be at least 1.")
-    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
-        raise ConfigError(f"--output {args.output!r} must name a file that ends in .html.")
+    check_page(output, args.overwrite)
 
     from pimm.diagnostics.inspect.command import Request, inspect_step
     from pimm.engines.launch import launch
 
-    request = Request(args.source, args.step, output, parse_options(args.options), args.num_gpus, args.loss, args.json)
+    request = Request(
+        args.source, args.step, output, args.options or {}, args.num_gpus, args.loss, args.json, args.trust_code
+    )
     launch(inspect_step, cfg=(request,))
     return 0

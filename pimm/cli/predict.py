@@ -1,68 +1,94 @@
-"""`pimm predict`: segment cloud files with a trained run, and write them again with a `prediction` field.
+"""`pimm predict`: apply a trained model to files.
 
-Example:
-  pimm predict run scan.laz --output predictions --color
+Examples:
+  pimm predict run scans --output classified --field classification
+  pimm predict run chats.jsonl --output answers
+  pimm predict run prompts.txt --output pictures
+
+Each task adds flags of its own. pimm predict --task-help lists them.
 """
 
 import argparse
-from collections import Counter
-from pathlib import Path
+import hashlib
+from typing import Any
 
-from pimm.config.options import parse_options
-from pimm.utils.errors import ConfigError
-from pimm.utils.fs import AnyPath, as_path, local_output
-from pimm.utils.logger import printable, show
+from pimm.config.arguments import add_launch_arguments, add_options, add_weight_arguments
+from pimm.utils.fs import absolute, as_path, file_stamp, list_files, local_output
+
+#: Which further flags there are depends on the model. `args.parse_again(add)` parses with those that `add` adds.
+HAS_LATE_FLAGS = True
+
+
+class _TaskHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
+        from pimm.evaluation.predictor import PREDICTORS
+
+        for name, kind in PREDICTORS.module_dict.items():
+            flags = argparse.ArgumentParser(name, usage=argparse.SUPPRESS, description=f"{name}:", add_help=False)
+            kind.add_arguments(flags)
+            print(flags.format_help())
+        parser.exit()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="RUN", help="a run's folder, for its best weights, or a checkpoint in it")
-    parser.add_argument("files", metavar="FILE", nargs="+", help="PLY, LAS, LAZ, NPZ or HDF5 files")
-    parser.add_argument("--output", metavar="DIR", required=True, help="where the files are written")
-    parser.add_argument("--color", action="store_true", help="also replace the points' colours by their classes'")
-    parser.add_argument("--tile-points", metavar="N", type=int, help="the most points in a tile (default: the run's)")
-    parser.add_argument(
-        "--fields", metavar="KEY=FIELD", nargs="+", default=[], help="where the files keep a feature, as in color=r,g,b"
-    )
-    parser.add_argument("--options", metavar="KEY=VALUE", nargs="+", default=[], help="override the run's config")
+    parser.add_argument("source", metavar="MODEL", help="a run's folder, a checkpoint in one, or an export")
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="clouds or folders of them, chats, or prompts")
+    parser.add_argument("--output", metavar="DIR", required=True, help="where the results are written")
+    parser.add_argument("--overwrite", action="store_true", help="make every result anew, and replace other files")
+    parser.add_argument("--task-help", nargs=0, action=_TaskHelp, help="show each task's own flags")
+    add_weight_arguments(parser)
+    add_options(parser)
+    add_launch_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    source, output = as_path(args.source), local_output(args.output)
-    files = [as_path(file) for file in args.files]
-    config = (source.parent.parent if source.parent.name == "model" else source) / "config.py"
-    if not config.is_file():
-        raise ConfigError(f"{source} is not a run's folder or a checkpoint in one: there is no {config}.")
-    if args.tile_points is not None and args.tile_points < 1:
-        raise ConfigError(f"--tile-points {args.tile_points} must be at least 1.")
-    if wrong := [word for word in args.fields if "=" not in word]:
-        raise ConfigError(f"--fields {wrong[0]} must be KEY=FIELD, as in strength=reflectance.")
-    fields = {key: names.split(",") for key, _, names in (word.partition("=") for word in args.fields)}
-    _check_files(files, output)
+    from pimm.engines.launch import launch
 
-    from pimm.config import load_config
-    from pimm.tasks.points.predictor import Predictor
-
-    predictor = Predictor(load_config(config, {"weight": str(source)} | parse_options(args.options)))
-    names = predictor.cfg.data.get("names")
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {output}: {error}") from None
-    for file in files:
-        classes = predictor.predict_file(file, output / file.name, fields, args.tile_points, args.color)
-        commonest = Counter(classes.tolist()).most_common(8)
-        shares = ", ".join(
-            f"{names[label] if names else label} {count / len(classes):.1%}" for label, count in commonest
-        )
-        show(printable(f"Wrote {output / file.name}: {len(classes):,} points ({shares})"))
+    local_output(args.output)
+    launch(_predict, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, [args])
     return 0
 
 
-def _check_files(files: list[AnyPath], output: Path) -> None:
-    if twice := [name for name, count in Counter(file.name for file in files).items() if count > 1]:
-        raise ConfigError(f"Several files are named {twice[0]!r}, and would replace each other in {output}.")
-    for file in files:
-        if not file.is_file():
-            raise ConfigError(f"{file} is not a file. Name each scan, as in scans/*.laz.")
-        if isinstance(file, Path) and (output / file.name).exists() and (output / file.name).samefile(file):
-            raise ConfigError(f"--output {output} would replace {file} itself. Name another folder.")
+def _predict(args: argparse.Namespace) -> None:
+    from pimm.config import make_config
+    from pimm.evaluation import predictor as predictors
+    from pimm.evaluation.trained import TrainedModel
+    from pimm.parallel.parallel import enter_device
+    from pimm.utils.fs.outputs import OutputFolder
+    from pimm.utils.logger import get_root_logger
+    from pimm.utils.records import recording
+
+    enter_device(make_config({key: value for key, value in (args.options or {}).items() if key == "device"}))
+    predictor = predictors.open_library_export(args.source)
+    if predictor is None:
+        trained = TrainedModel.open(args.source, args.options, args.weights, args.ema, args.trust_code)
+        kind = predictors.require_predictor_class(trained)
+        args = args.parse_again(kind.add_arguments)
+        get_root_logger().info(f"Predicting with {trained.weights}")
+        recipe = _recipe(trained.checkpoint, trained.is_ema, args.options)
+        records = trained.records
+        with recording(records):
+            predictor = kind(trained)
+    else:
+        predictors.refuse_run_settings(args.source, args.options, args.weights, args.ema)
+        args = args.parse_again(predictor.add_arguments)
+        recipe = _recipe(args.source, False, None)
+        records = {}
+    output = OutputFolder(local_output(args.output), recipe + _task_flags(type(predictor), args), args.overwrite)
+    with recording(records):
+        status = predictor.predict_files([as_path(name) for name in args.inputs], output, args)
+    if status:
+        raise SystemExit(status)
+
+
+def _recipe(weights: Any, is_ema: bool, options: dict[str, Any] | None) -> str:
+    """Differs whenever other weights or another config would make the results."""
+    files = list_files(weights, recursive=True) or [weights]
+    recipe = repr([absolute(weights), [file_stamp(file) for file in files], is_ema, sorted((options or {}).items())])
+    return hashlib.blake2b(recipe.encode(errors="backslashreplace"), digest_size=8).hexdigest()
+
+
+def _task_flags(kind: Any, args: argparse.Namespace) -> str:
+    flags = argparse.ArgumentParser(add_help=False)
+    kind.add_arguments(flags)
+    return repr([(action.dest, getattr(args, action.dest)) for action in flags._actions])

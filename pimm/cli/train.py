@@ -1,35 +1,44 @@
 """`pimm train`: train a model from a config.
 
 Examples:
-  pimm train --config-file config.py --options save_path=run optimizer.lr=1e-3
-  pimm train --config-file config.py --num-gpus 8 --options save_path=run resume=auto
+  pimm train config.py --options save_path=run optimizer.lr=1e-3
+  pimm train config.py --num-gpus 8 --options save_path=run resume=auto
 """
 
 import argparse
-from typing import Any
 
-from pimm.config.arguments import add_config_arguments, add_launch_arguments
+from pimm.config.arguments import add_config_arguments, add_launch_arguments, add_trust_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     add_launch_arguments(parser)
+    add_trust_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from pimm.engines.launch import launch
 
-    launch(_train, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args.config_file, args.options))
+    launch(_train, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, [args], restarts=True)
     return 0
 
 
-def _train(config_file: str, options: Any) -> None:
+def _train(args: argparse.Namespace) -> None:
     from pimm.config import load_config
+    from pimm.engines.run import restart
 
-    cfg = load_config(config_file, options)  # Most mistakes show here, before torch takes its seconds to import.
+    # Most mistakes show here, before torch takes its seconds to import.
+    cfg = load_config(args.config_file, (args.options or {}) | restart.options(), args.trust_code)
 
     from pimm.engines.defaults import check_components
+    from pimm.engines.step.out_of_memory import RestartNeeded
     from pimm.engines.train import build_trainer
 
     check_components(cfg)
-    build_trainer(cfg).train()
+    trainer = build_trainer(cfg)
+    try:
+        trainer.train()
+    except RestartNeeded as error:
+        if not restart.request(trainer.run.folder.location):
+            raise
+        raise SystemExit(1) from error

@@ -38,7 +38,7 @@ class AdoptedTester:
     def __init__(self, kind: type, cfg: Any, model: nn.Module | None = None, **arguments: Any) -> None:
         self.cfg = default_setup(cfg)
         self.device = pick_device(self.cfg)
-        self.model = load_tested_model(self.cfg).to(self.device) if model is None else model
+        self.model = load_tested_model(self.cfg) if model is None else model
         self.tester = kind(cfg=self.cfg, model=self.model, **arguments)
 
     def test(self) -> dict[str, float]:

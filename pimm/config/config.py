@@ -40,15 +40,29 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class Config(mmengine.config.Config):
-    """mmengine's `Config`, which also knows which keys were overridden and where its modules lie."""
+    """mmengine's `Config`, which also knows where it came from."""
 
+    #: The keys that `--options` set.
     _cli_options: set[str]
+    #: The folders in which the user's modules lie.
     _import_dirs: list[str]
-    _drawn: set[str]  # Keys that were left open and that the set-up filled in.
+    #: The keys that were left open, and that the set-up filled in.
+    _drawn: set[str]
+    #: The runtime keys from which the config's files computed other values.
+    _computed_from: set[str]
+    #: What the run has recorded, where this is the config of one that is opened to be scored or used.
+    _records: dict[str, Any]
 
     def __init__(self, cfg_dict: dict[str, Any] | None = None, filename: str | Path | None = None) -> None:
         super().__init__()
-        self.__dict__.update(_filename=filename and str(filename), _cli_options=set(), _import_dirs=[], _drawn=set())
+        self.__dict__.update(
+            _filename=filename and str(filename),
+            _cli_options=set(),
+            _import_dirs=[],
+            _drawn=set(),
+            _computed_from=set(),
+            _records={},
+        )
         for key, value in plain(cfg_dict or {}).items():
             self[key] = value
 

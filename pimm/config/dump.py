@@ -8,11 +8,12 @@ import pkgutil
 import re
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NoReturn
 
-from pimm.config.config import leaves, plain
+from pimm.config.config import Config, leaves, plain
 from pimm.config.runtime import PER_JOB
-from pimm.utils.redaction import redact
+from pimm.utils.errors import ConfigError
+from pimm.utils.redaction import MASK, is_secret_name, redact
 
 logger = logging.getLogger("pimm")
 
@@ -24,6 +25,12 @@ class Unwritten:
 
     def __init__(self, description: str) -> None:
         self.description = description
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigError(
+            f"{self.description} was defined inside the config, so the run's config.py does not hold it. "
+            "Set it again with --options, or use the original config."
+        )
 
     def __repr__(self) -> str:
         return f"Unwritten({self.description!r})"
@@ -38,23 +45,29 @@ class _Source:
 
     def write(self, value: Any, path: str, depth: int = 0) -> str:
         if isinstance(value, dict):
-            as_call = all(_is_name(key) for key in value)
-            items = [
-                (f"{key}=" if as_call else f"{self.write(key, path)}: ") + self.write(child, f"{path}.{key}", depth + 1)
-                for key, child in value.items()
-            ]
-            return _wrap("dict(", items, ")", depth) if as_call else _wrap("{", items, "}", depth)
+            return self._dict(value, path, depth)
         if type(value) in (list, tuple):
-            items = [self.write(child, f"{path}.{index}", depth + 1) for index, child in enumerate(value)]
-            if isinstance(value, list):
-                return _wrap("[", items, "]", depth)
-            return f"({items[0]},)" if len(items) == 1 else _wrap("(", items, ")", depth)
+            return self._sequence(value, path, depth)
         if type(value) in (set, frozenset):
             return f"{type(value).__name__}({self.write(sorted(value, key=repr), path, depth)})"
         if isinstance(value, partial):
-            parts = [self.write(part, path) for part in (value.func, value.args, value.keywords)]
-            return f"{self._named('functools.partial')}({parts[0]}, *{parts[1]}, **{parts[2]})"
+            function, args, keywords = (self.write(part, path) for part in (value.func, value.args, value.keywords))
+            return f"{self._named('functools.partial')}({function}, *{args}, **{keywords})"
         return self._scalar(value) or self._array(value, path) or self._reference(value) or self._give_up(value, path)
+
+    def _dict(self, value: dict[Any, Any], path: str, depth: int) -> str:
+        children = {key: self.write(child, f"{path}.{key}", depth + 1) for key, child in value.items()}
+        if all(map(_is_name, value)):
+            return _wrap("dict(", [f"{key}={text}" for key, text in children.items()], ")", depth)
+        return _wrap("{", [f"{self.write(key, path)}: {text}" for key, text in children.items()], "}", depth)
+
+    def _sequence(self, value: list[Any] | tuple[Any, ...], path: str, depth: int) -> str:
+        items = [self.write(child, f"{path}.{index}", depth + 1) for index, child in enumerate(value)]
+        if isinstance(value, list):
+            return _wrap("[", items, "]", depth)
+        if len(items) == 1:
+            return f"({items[0]},)"
+        return _wrap("(", items, ")", depth)
 
     def _scalar(self, value: Any) -> str | None:
         if type(value) in (str, bytes):  # A doubled brace would be read as a template.
@@ -114,24 +127,37 @@ def _wrap(opener: str, items: list[str], closer: str, depth: int) -> str:
     return f"{opener}\n" + "".join(f"{pad}    {item},\n" for item in items) + pad + closer
 
 
-def portable(cfg: Any) -> dict[str, Any]:
+def portable(cfg: Config | dict[str, Any]) -> dict[str, Any]:
     """The values that define the run: no secret, and nothing that belongs to one job alone."""
-    return {key: value for key, value in plain(cfg).items() if key not in PER_JOB}
+    return _without_secrets({key: value for key, value in plain(cfg).items() if key not in PER_JOB})
 
 
-def dump_config(cfg: Any) -> str:
-    """The source of a config file with the values of `cfg`. Warns of each key that cannot be written."""
+def _without_secrets(value: Any, key: object = "") -> Any:
+    """A secret becomes None, for which libraries fall back on the login of whoever runs the config."""
+    if isinstance(value, dict):
+        return {name: _without_secrets(child, name) for name, child in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_secrets, value))
+    if isinstance(value, str) and (is_secret_name(key) or (value != MASK and redact(value) == MASK)):
+        return None
+    return value
+
+
+def dump_config(cfg: Config | dict[str, Any]) -> str:
+    """The source of a config file with the values of `cfg`. It says which keys cannot be written."""
     source = _Source()
     body = [f"{key} = {source.write(value, key)}" for key, value in portable(cfg).items() if key.isidentifier()]
     for path in source.failed:
         logger.warning(f"{path} cannot be written to config.py, which will not repeat the run. Define it in a module.")
-    folders = [f"add_import_dir({folder!r})" for folder in reversed(getattr(cfg, "_import_dirs", []))]
+    import_dirs = cfg._import_dirs if isinstance(cfg, Config) else []
+    folders = [f"add_import_dir({folder!r})" for folder in reversed(import_dirs)]
     if folders:
         source.imports.add("from pimm.config import add_import_dir")
-    return "\n\n".join("\n".join(part) for part in (sorted(source.imports), folders, body) if part) + "\n"
+    sections = (sorted(source.imports), folders, body)
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
-def flatten(cfg: Any) -> dict[str, str]:
+def flatten(cfg: Config | dict[str, Any]) -> dict[str, str]:
     """Each dotted key with its value as text, for comparing two configs without running either."""
     source = _Source()
     return {path: re.sub(r"\n *", "", source.write(value, path)) for path, value in leaves(portable(cfg))}

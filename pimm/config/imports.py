@@ -94,23 +94,28 @@ def recorded_import_dirs() -> Iterator[list[str]]:
         _recorders.pop()
 
 
-def run_custom_imports(spec: Any) -> list[ModuleType]:
-    """Import what `custom_imports` names. The working directory is searched last."""
-    if not isinstance(spec, Mapping):
-        return []
-    names = spec.get("imports") or []
-    add_import_dir(os.getcwd(), first=False)
-    modules = []
-    for name in [names] if isinstance(names, str) else names:
+def custom_import_names(spec: Any) -> list[str]:
+    """The modules that a config's `custom_imports` names."""
+    names = spec.get("imports") if isinstance(spec, Mapping) else None
+    if isinstance(names, str):
+        names = [names]
+    for name in names or ():
         if not isinstance(name, str) or not name or name.startswith("."):
             raise ConfigError(f"custom_imports: {name!r} is not a module's name, such as 'my_hooks'.")
+    return list(names or ())
+
+
+def run_custom_imports(spec: Any, may_be_gone: bool = False) -> list[ModuleType]:
+    """Import what `custom_imports` names. A module that `may_be_gone` is missed only when its classes are built."""
+    modules = []
+    for name in custom_import_names(spec):
         try:
             modules.append(importlib.import_module(name))
         except SyntaxError as error:
             raise ConfigError(f"custom_imports: {error.filename}, line {error.lineno}: {error.msg}") from None
         except ImportError as error:
             message = f"custom_imports: cannot import {name!r}: {error}."
-            if not spec.get("allow_failed_imports"):
+            if not (may_be_gone or spec.get("allow_failed_imports")):
                 raise ConfigError(
                     f"{message} Modules are found beside the config and in the working directory."
                 ) from None

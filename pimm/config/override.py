@@ -1,6 +1,6 @@
-"""Applies dotted overrides, and refuses those that would change nothing."""
+"""Applies the dotted keys of `--options` to a config's values."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pimm.config.config import plain
@@ -46,15 +46,16 @@ def _indices(items: list[Any], part: str, where: str) -> list[int]:
         if not -len(items) <= int(part) < len(items):
             raise ConfigError(f"{where} has {len(items)} entries, so there is no index {part}.")
         return [int(part) % len(items)]
-    labels = [_labels(item) for item in items]
-    indices = [index for index, own in enumerate(labels) if part in own]
+    labels = [labels_of(item) for item in items]
+    indices = [index for index, names in enumerate(labels) if part in names]
     if not indices:
-        hint = suggest(part, [label for own in labels for label in own])
+        hint = suggest(part, [label for names in labels for label in names])
         raise ConfigError(f"{where} has no entry of type {part!r}.{hint}")
     return indices
 
 
-def _labels(item: Any) -> list[str]:
+def labels_of(item: Any) -> list[str]:
+    """The words by which an option may address an entry of a list: its type, and its name."""
     if not isinstance(item, Mapping) or "type" not in item:
         return []
     kind = getattr(item["type"], "__name__", str(item["type"])).rpartition(".")[2]
@@ -69,28 +70,3 @@ def _check_new_key(node: dict[Any, Any], path: list[str], part: str, descends: b
     if part not in known and not (where == "data.replay" and part == "augment"):
         hint = suggest(part, [*map(str, node), *known])
         raise ConfigError(f"{where or 'the config'} has no key {part!r}.{hint} To add a new key, write +key=value.")
-
-
-def check_rate_override(values: Mapping[str, Any], keys: Collection[str]) -> None:
-    """`OneCycleLR` replaces the optimizer's rates, so overriding only those would do nothing."""
-    if "OneCycleLR" not in _labels(values.get("scheduler")):
-        return
-    if any(key == "scheduler" or key.startswith("scheduler.max_lr") for key in keys):
-        return
-    for key in keys:
-        if key == "optimizer.lr" or (key.startswith("param_dicts.") and key.endswith((".lr", ".lr_scale"))):
-            raise ConfigError(f"--options {key}: OneCycleLR ignores this rate. Set scheduler.max_lr instead, or too.")
-
-
-def idle_overrides(values: Mapping[str, Any], keys: Collection[str], read: Collection[str]) -> list[str]:
-    """A warning for each override that seems to change nothing. `read` holds the names that files and modules use."""
-    reasons = {
-        key: "nothing seems to read it. Override the key that it was meant for" for key in keys if "." not in key
-    }
-    reasons = {key: reason for key, reason in reasons.items() if key not in KEYS and key not in read}
-    if values.get("max_iter") is not None and "epoch" not in read:
-        reasons["epoch"] = f"max_iter={values['max_iter']} sets the length of the run"
-    if not values.get("enable_amp"):
-        reasons["amp_dtype"] = "enable_amp is False"
-    reasons["scheduler.total_steps"] = "the trainer sets it to the length of the run, where that is known"
-    return [f"--options {key} has no effect: {reason}." for key, reason in reasons.items() if key in keys]

@@ -49,6 +49,10 @@ STEPS = Kind(
     "a list of step numbers, from 1, and of pairs (first, last)",
     lambda value: LIST.accepts(value) and all(map(_names_steps, value)),
 )
+OPTIMIZERS = Kind(
+    "a dict, or a list of dicts",
+    lambda value: DICT.accepts(value) or (LIST.accepts(value) and len(value) > 0 and all(map(DICT.accepts, value))),
+)
 ANY = Kind("anything", lambda value: True)
 
 
@@ -66,7 +70,7 @@ def default_hooks() -> list[dict[str, Any]]:
 KEYS: dict[str, Key] = {
     "model": Key(None, DICT, "The model. Required."),
     "data": Key(None, DICT, "The datasets and the loader's stages. `data.train` is required."),
-    "optimizer": Key(None, DICT, "One of torch's optimizers, by name. Required."),
+    "optimizer": Key(None, OPTIMIZERS, "One of torch's optimizers by name, or a list of them. Required."),
     "param_dicts": Key(None, LIST.optional(), "Parameter groups, chosen by a `keyword` in the parameter's name."),
     "scheduler": Key(None, DICT.optional(), "Steps once per update. None is a constant rate."),
     "hooks": Key(default_hooks(), LIST, "The hooks, in the order in which they run. Replaces the default list."),
@@ -92,8 +96,10 @@ KEYS: dict[str, Key] = {
     "evaluate": Key(True, FLAG, "Build the validation loader and run the evaluators."),
     "test_only": Key(False, FLAG, "Skip training: run `before_train`, the evaluators and `after_train`."),
     "save_path": Key(None, TEXT, "The run's folder, or a URL. None is a new one under `exp/<config name>/`."),
+    "save_checkpoints": Key(True, FLAG, "False saves no weights, except when a signal stops the run."),
     "overwrite": Key(False, FLAG, "Replace the run that `save_path` holds."),
     "resume": Key(False, _choice(True, False, "auto"), 'Continue a run. `"auto"` starts afresh where there is none.'),
+    "allow_changed_data": Key(False, FLAG, "Resume, or inspect, although the training files have changed."),
     "weight": Key(None, TEXT, "Initial weights or, with `resume=True`, the checkpoint to continue from."),
     "weight_ema": Key(False, FLAG, "Take the averaged weights from `weight`."),
     "allow_pickle": Key(False, FLAG, "Let `weight` unpickle arbitrary objects, which can run code."),
@@ -110,14 +116,23 @@ KEYS: dict[str, Key] = {
         "Use `torch.compile`. A dict holds its arguments.",
     ),
     "enable_amp": Key(False, FLAG, "Run the model under autocast."),
-    "amp_dtype": Key("float16", _choice("float16", "bfloat16"), "The dtype of autocast."),
+    "amp_dtype": Key(
+        "float16",
+        _choice("float16", "bfloat16", "auto"),
+        'Of mixed precision: `"float16"`, with a loss scale, `"bfloat16"`, or `"auto"` for bfloat16 where it is fast.',
+    ),
     "eval_amp": Key(
         None,
         _choice(True, False, None),
         "Autocast in validation and tests. None: off for the point-cloud evaluators and testers, else as `enable_amp`.",
     ),
     "clip_grad": Key(None, POSITIVE.optional(), "The largest global L2 norm of the gradient."),
-    "on_nonfinite": Key("error", _choice("error", "skip"), "What a NaN or infinite loss or gradient does."),
+    "on_nonfinite": Key(
+        "error", _choice("error", "skip"), 'At a NaN or infinite loss or gradient: `"error"` stops, `"skip"` goes on.'
+    ),
+    "on_out_of_memory": Key(
+        "split", _choice("split", "error"), '`"split"` runs the step again in smaller micro-batches. `"error"` stops.'
+    ),
     "skip_steps": Key(None, STEPS.optional(), "Steps to pass over, as in `[7, (100, 120)]`. May be set at a resume."),
     "sync_bn": Key(False, FLAG, "Share batch-norm statistics between ranks. Needs CUDA."),
     "find_unused_parameters": Key(False, FLAG, "Let DDP train a model that leaves parameters unused."),
@@ -151,6 +166,7 @@ NESTED_KEYS: dict[str, Key] = {
     "data.packing": Key(None, DICT.optional(), "Packs samples of varying length."),
     "data.replay": Key(None, DICT.optional(), "Serves each fetched batch several times."),
     "data.max_bad_samples": Key(0, _integer(0), "Failed loads to replace before the run stops."),
+    "data.allow_overlap": Key(False, FLAG, "Let validation or test data hold training samples."),
     "data.num_classes": Key(None, COUNT.optional(), "Read by evaluators."),
     "data.ignore_index": Key(-1, ANY, "The label that evaluators leave out."),
     "data.names": Key(None, ANY, "The classes' names."),
@@ -171,7 +187,7 @@ REQUIRED = ("model", "data", "optimizer")
 # Worked out at set-up from the number of ranks.
 PER_RANK = ("batch_size_per_gpu", "batch_size_val_per_gpu", "batch_size_test_per_gpu", "num_worker_per_gpu")
 # These say where and how one job runs, not what the run is.
-PER_JOB = ("save_path", "resume", "overwrite", "wandb_run_id", "wandb_key", *PER_RANK)
+PER_JOB = ("save_path", "resume", "overwrite", "allow_changed_data", "wandb_run_id", "wandb_key", *PER_RANK)
 
 
 def defaults() -> dict[str, Any]:

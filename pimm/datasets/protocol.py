@@ -24,6 +24,12 @@ class DatasetExtras(Protocol):
     #: Joins a list of samples into a batch. `data.collate` overrides it.
     collate_fn: Callable[[list[Any]], Any] | None
 
+    #: False if loading a sample draws no random number, which spares seeding the generators for each.
+    draws_random: bool
+
+    #: For a stream: True if it gives each rank other samples, which spares finding that out.
+    splits_itself: bool
+
     def bind_run(self, cfg: Any, model: Any) -> None:
         """Called once the dataset is built, with the config and the model. May raise `ConfigError`."""
 

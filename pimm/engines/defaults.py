@@ -5,7 +5,7 @@ from typing import Any
 
 from pimm.config import Config, load_config
 from pimm.config.arguments import add_config_arguments, add_launch_arguments
-from pimm.config.check import check_config
+from pimm.config.check import config_problems, unwritten_problems
 from pimm.engines.build.preflight import component_problems
 from pimm.engines.build.setup import default_setup
 from pimm.parallel.parallel import pick_device
@@ -33,6 +33,5 @@ def default_config_parser(file_path: str, options: Any = None) -> Config:
 
 def check_components(cfg: Config) -> None:
     """Raise a `ConfigError` that lists every missing key, unknown type and unknown argument."""
-    check_config(cfg)
-    if problems := component_problems(cfg):
+    if problems := [*config_problems(cfg), *unwritten_problems(cfg), *component_problems(cfg)]:
         raise ConfigError("\n".join(problems))

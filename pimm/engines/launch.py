@@ -6,21 +6,26 @@ import shlex
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
 
 from pimm.engines.build.slurm import slurm_task
+from pimm.engines.run import restart
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import STOP_SIGNALS, own_command
 
 logger = logging.getLogger("pimm")
 
 _SHUTDOWN_SECONDS = 600
+_RESTART = -1
 
 
 def launch(
@@ -30,11 +35,13 @@ def launch(
     machine_rank: int = 0,
     dist_url: str = "auto",
     cfg: Sequence[Any] = (),
+    restarts: bool = False,
 ) -> None:
     """Call `main_func(*cfg)` on every rank.
 
     For several ranks, this program is run again with the same command line, once per rank, and `main_func` is called
     there. Under `torchrun` or `srun` the ranks exist already. Raises `SystemExit` if one does not finish.
+    With `restarts`, the ranks of one machine are started again whenever one of them asks for that.
     """
     if num_gpus_per_machine < 1 or num_machines < 1:
         raise ConfigError(f"--num-gpus {num_gpus_per_machine} and --num-machines {num_machines} must be at least 1.")
@@ -42,7 +49,8 @@ def launch(
         raise ConfigError(f"--machine-rank {machine_rank} must be from 0 to {num_machines - 1}. See --num-machines.")
     if dist_url == "auto" and "RANK" not in os.environ and (task := slurm_task()):
         if task.ranks == task.machines and num_gpus_per_machine > 1:  # Each task launches its machine's ranks.
-            machine_rank, dist_url = task.machine_rank, f"tcp://{task.host}:{task.port}"
+            machine_rank = task.machine_rank
+            dist_url = f"tcp://{task.host}:{task.port}"
         else:
             task.become_rank()
         if num_gpus_per_machine > 1 or num_machines > 1:
@@ -54,8 +62,26 @@ def launch(
         _run_as_rank(main_func, cfg)
     elif ranks == 1:
         main_func(*cfg)
-    elif status := _run_ranks(num_gpus_per_machine, num_machines, machine_rank, _endpoint(dist_url, num_machines)):
-        raise SystemExit(status)
+    else:
+        run_ranks = partial(_run_ranks, num_gpus_per_machine, num_machines, machine_rank, dist_url)
+        status = _with_restarts(run_ranks) if restarts and num_machines == 1 else run_ranks(None)
+        if status:
+            raise SystemExit(status)
+
+
+def _with_restarts(run_ranks: Callable[[Path], int]) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        request = Path(folder, "restart")
+        os.environ[restart.REQUEST_FILE] = str(request)
+        try:
+            while (status := run_ranks(request)) == _RESTART:
+                os.environ[restart.RESTARTED_RUN] = os.fsdecode(request.read_bytes())
+                request.unlink()
+                logger.info("The ranks start again, from the last checkpoint.")
+        finally:
+            del os.environ[restart.REQUEST_FILE]
+            os.environ.pop(restart.RESTARTED_RUN, None)
+    return status
 
 
 def _run_as_rank(main_func: Callable[..., Any], cfg: Sequence[Any]) -> None:
@@ -83,7 +109,9 @@ def _endpoint(url: str, machines: int) -> str:
     raise ConfigError(f"--dist-url {url!r} must be auto or tcp://HOST:PORT.")
 
 
-def _run_ranks(per_machine: int, machines: int, machine_rank: int, endpoint: str) -> int:
+def _run_ranks(per_machine: int, machines: int, machine_rank: int, url: str, request: Path | None) -> int:
+    """Returns the job's exit status, or `_RESTART` once a rank has written the file `request`."""
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     from pimm.utils.torch_compat import accepted
@@ -98,7 +126,7 @@ def _run_ranks(per_machine: int, machines: int, machine_rank: int, endpoint: str
         nproc_per_node=per_machine,
         run_id="pimm",
         rdzv_backend="static",
-        rdzv_endpoint=endpoint,
+        rdzv_endpoint=_endpoint(url, machines),
         rdzv_configs={"rank": machine_rank},
         max_restarts=0,
         **accepted(LaunchConfig, shutdown_timeout=_SHUTDOWN_SECONDS),
@@ -113,30 +141,41 @@ def _run_ranks(per_machine: int, machines: int, machine_rank: int, endpoint: str
 
     # Off the main thread, torch installs no signal handlers. Its own would hide the ranks' exit statuses.
     thread = threading.Thread(target=supervise, daemon=True)
-    _forward_signals()
+    received = _forward_signals()
     thread.start()
     while thread.is_alive():
         thread.join(0.2)
-    if errors and not hasattr(errors[0], "failures"):
+        if request is not None and request.exists():  # The other ranks wait in an exchange, and hear no signal.
+            _signal_ranks(signal.SIGKILL)
+    if request is not None and request.exists():
+        return 128 + received[0] if received else _RESTART
+    if not errors:
+        return 0
+    if not isinstance(errors[0], ChildFailedError):
         raise errors[0]
-    return _status({rank: failure.exitcode for rank, failure in errors[0].failures.items()}) if errors else 0  # type: ignore[attr-defined]
+    return _status({rank: failure.exitcode for rank, failure in errors[0].failures.items()})
 
 
-def _forward_signals() -> None:
+def _signal_ranks(number: int) -> None:
+    for rank in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
+
+
+def _forward_signals() -> list[int]:
+    """Returns the list to which each signal is added."""
     received: list[int] = []
 
     def forward(number: int, frame: Any) -> None:
-        ranks = psutil.Process().children()
-        at_once = not ranks or (number == signal.SIGINT and number in received)
+        at_once = not psutil.Process().children() or (number == signal.SIGINT and number in received)
         received.append(number)
-        for rank in ranks:
-            with suppress(psutil.NoSuchProcess):
-                rank.send_signal(signal.SIGKILL if at_once else number)
+        _signal_ranks(signal.SIGKILL if at_once else number)
         if at_once:
             os._exit(128 + number)
 
     for number in STOP_SIGNALS:
         signal.signal(number, forward)
+    return received
 
 
 def _status(codes: dict[int, int]) -> int:
@@ -147,8 +186,10 @@ def _status(codes: dict[int, int]) -> int:
         logger.error(f"Rank {rank} was killed by {signal.Signals(number).name}.{hint}")
     if 2 in codes.values():
         return 2
-    if crashed or (failed := [rank for rank, code in codes.items() if 0 < code <= 128]):
-        if not crashed:
-            logger.error(f"Ranks that failed, with their exit statuses: { {rank: codes[rank] for rank in failed} }.")
+    if crashed:
         return 1
-    return max(codes.values()) if max(codes.values()) > 0 else 128 - max(codes.values())
+    if failed := {rank: code for rank, code in codes.items() if 0 < code <= 128}:
+        logger.error(f"Ranks that failed, with their exit statuses: {failed}.")
+        return 1
+    highest = max(codes.values())
+    return highest if highest > 0 else 128 - highest

@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pimm.config import Config
 from pimm.datasets.collate import build_collate
 from pimm.datasets.loading.batches import MicroBatch
 from pimm.datasets.loading.device import to_device
-from pimm.datasets.loading.evaluation import EvalLoader, batches_of
+from pimm.datasets.loading.evaluation import EvalLoader
+from pimm.datasets.loading.whole_samples import WholeSamples
 from pimm.engines.build.data import dataset_of, eval_loader_of
+from pimm.engines.build.held_out import check_held_out
 from pimm.engines.build.setup import default_setup
-from pimm.engines.run.tested import load_tested_model, uploading_results
+from pimm.engines.run.tested import RESULTS, load_tested_model, uploading_results
 from pimm.evaluation.class_report import ClassReport
+from pimm.evaluation.loop import map_batches
 from pimm.parallel.parallel import pick_device
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import write_atomically
 from pimm.utils.logger import get_root_logger
-from pimm.utils.nested import map_leaves
+from pimm.utils.records import recording
 from pimm.utils.registry import Registry
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
 
@@ -32,40 +36,15 @@ TESTERS = Registry("testers")
 
 RESULT_VERSION = 1
 # With the usual views, a cloud's fragments take a hundred times its memory, and each worker holds some clouds ready.
-_MOST_CLOUD_WORKERS = 2
+_MOST_WHOLE_SAMPLE_WORKERS = 2
 
 
-class _Clouds(list[Any]):
-    """Leaves a worker as one tensor per dtype. Each shared tensor holds a file open, and a cloud may have thousands."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        parts = defaultdict(list)
-
-        def hollow(value: Any) -> Any:
-            if not isinstance(value, Tensor) or value.layout is not torch.strided:
-                return value
-            parts[value.dtype].append(value.reshape(-1))
-            return value.to("meta")
-
-        return _refill, (map_leaves(list(self), hollow), {dtype: torch.cat(own) for dtype, own in parts.items()})
-
-
-def _refill(clouds: list[Any], joined: dict[torch.dtype, Tensor]) -> list[Any]:
-    def fill(value: Any) -> Any:
-        if not isinstance(value, Tensor) or not value.is_meta:
-            return value
-        own, joined[value.dtype] = joined[value.dtype].tensor_split([value.numel()])
-        return own.view(value.shape)
-
-    return map_leaves(clouds, fill)
-
-
-def write_metrics(folder: Path, figures: Mapping[str, float]) -> None:
-    """Write `metrics.json`, and log its figures."""
-    summary = json.dumps({"format_version": RESULT_VERSION, **figures}, indent=2) + "\n"
+def write_metrics(folder: Path, metrics: Mapping[str, float]) -> None:
+    """Write `metrics.json`, and log its values."""
+    summary = json.dumps({"format_version": RESULT_VERSION, **metrics}, indent=2) + "\n"
     write_atomically(folder / "metrics.json", summary.encode())
-    shown = " ".join(f"test/{name}: {value:.4f}" for name, value in figures.items())
-    get_root_logger().info(f"Test: {shown or 'the data has no labels, so there are no figures.'}")
+    shown = " ".join(f"test/{name}: {value:.4f}" for name, value in metrics.items())
+    get_root_logger().info(f"Test: {shown or 'the data has no labels, so there is no score.'}")
     get_root_logger().info(f"The results are in {folder}")
 
 
@@ -76,7 +55,7 @@ class TesterBase:
     """
 
     def __init__(
-        self, cfg: Any, model: nn.Module | None = None, test_loader: Any = None, verbose: bool = False
+        self, cfg: Config, model: nn.Module | None = None, test_loader: Any = None, verbose: bool = False
     ) -> None:
         self.cfg = default_setup(cfg)
         self.logger = get_root_logger()
@@ -84,17 +63,23 @@ class TesterBase:
         self.verbose = verbose
         self.report = ClassReport(self.cfg.data)
         self.model = self.build_model() if model is None else model
-        self.test_loader = self.build_test_loader() if test_loader is None else test_loader
+        with recording(self.cfg._records) if model is None else nullcontext():
+            self.test_loader = self.build_test_loader() if test_loader is None else test_loader
+        if model is None and isinstance(self.test_loader, EvalLoader) and not self._is_data_overridden():
+            check_held_out(self.cfg, "test", self.test_loader.dataset, None)
+
+    def _is_data_overridden(self) -> bool:
+        return any(key.startswith("data.test") for key in self.cfg._cli_options)
 
     def build_model(self) -> nn.Module:
-        return load_tested_model(self.cfg).to(self.device)
+        return load_tested_model(self.cfg)
 
     def build_test_loader(self) -> Any:
         return eval_loader_of(self.cfg, dataset_of(self.cfg, "test", self.model), self.cfg.batch_size_test_per_gpu)
 
     @property
     def result_folder(self) -> Path:
-        return Path(self.cfg.save_path).expanduser() / "result"
+        return Path(self.cfg.save_path).expanduser() / RESULTS
 
     def test(self) -> dict[str, float]:
         """`mIoU`, `mAcc` and `allAcc`, or nothing for data without labels. All ranks call this together."""
@@ -104,16 +89,21 @@ class TesterBase:
 
     def run_pass(self, loader: Any) -> list[Any]:
         """Fill a new `report` from all ranks. Returns, on rank 0, what `test_batch` has returned on all of them."""
-        self.report, kept = ClassReport(self.cfg.data), []
+        self.report = ClassReport(self.cfg.data)
         precision = torch.autocast(self.device.type, getattr(torch, self.cfg.amp_dtype), bool(self.cfg.eval_amp))
+        may_split = self.cfg.on_out_of_memory == "split"
         self.model.eval()
         with preserved_rng(), torch.no_grad(), precision:
-            for batch in batches_of(loader):
-                if batch.samples:
-                    seed_all(derive_seed(self.cfg.seed, "test", *batch.ids[:1]))
-                    kept += self.test_batch(batch)
+            results = map_batches(loader, self._test_seeded, "Testing", may_split)
+            kept = [entry for entries in results for entry in entries]
         self.report.join_ranks()
         return [entry for part in comm.gather(kept) for entry in part]
+
+    def _test_seeded(self, batch: MicroBatch) -> list[Any]:
+        if not batch.samples:
+            return []
+        seed_all(derive_seed(self.cfg.seed, "test", *batch.ids[:1]))
+        return self.test_batch(batch)
 
     def test_batch(self, batch: MicroBatch) -> list[Any]:
         """Predict, and add to `self.report`. What it returns reaches `finish`."""
@@ -134,7 +124,9 @@ class TesterBase:
 
     def build_whole_sample_loader(self, dataset: Any) -> EvalLoader:
         """For samples that hold many views or fragments. Each batch is a list of one."""
-        return EvalLoader(dataset, 1, min(self.cfg.num_worker_per_gpu, _MOST_CLOUD_WORKERS), _Clouds, self.cfg.seed)
+        return EvalLoader(
+            dataset, 1, min(self.cfg.num_worker_per_gpu, _MOST_WHOLE_SAMPLE_WORKERS), WholeSamples, self.cfg.seed
+        )
 
     def save_prediction(self, name: str, classes: Any) -> None:
         file = io.BytesIO()
@@ -143,14 +135,15 @@ class TesterBase:
 
     def _write(self, entries: list[Any]) -> None:
         self.finish(entries)
-        figures = self.report.figures()
+        metrics = self.report.figures()
         write_atomically(self.result_folder / "per_class.csv", self.report.csv().encode())
-        for line in self.report.lines() if figures else ():
-            self.logger.info(line)
-        write_metrics(self.result_folder, figures)
+        if metrics:
+            for line in self.report.lines():
+                self.logger.info(line)
+        write_metrics(self.result_folder, metrics)
 
 
-def build_tester(cfg: Any, model: nn.Module | None = None) -> Any:
+def build_tester(cfg: Config, model: nn.Module | None = None) -> Any:
     """The tester that `cfg.test` names. Without `model`, it builds one and loads the weights to test."""
     if cfg.test is None:
         raise ConfigError("test=None names no tester. Set test=dict(type='SemSegTester') or 'ClsTester'.")

@@ -6,13 +6,13 @@ lies beside them is linked. The job keeps its working directory, and a config it
 
 import os
 import shutil
-import site
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 import pimm
 from pimm.config.imports import SNAPSHOT_VARIABLE, in_snapshot, shipped_root
+from pimm.utils.importing import is_installed
 
 _PROGRAM = '''"""The pimm command, on the code in the folder `code` beside this file."""
 
@@ -38,26 +38,19 @@ def take_snapshot(job_dir: Path, import_dirs: Iterable[str]) -> None:
     """Call it after loading the configs, whose `import_dirs` these are. Installed packages are not copied."""
     snapshot = job_dir / "code"
     on_path = [Path(os.path.abspath(entry)) for entry in (*sys.path, str(Path(pimm.__file__).parents[1]))]
-    on_path = [folder for folder in dict.fromkeys(on_path) if folder.is_dir() and not _is_installed(folder)]
+    on_path = [folder for folder in dict.fromkeys(on_path) if folder.is_dir() and not is_installed(folder)]
     roots = {*on_path, *(Path(folder) for folder in import_dirs if os.path.isdir(folder))}
-    if not _is_installed(shipped_root()):  # In a clone, they are edited like any others.
+    if not is_installed(shipped_root()):  # In a clone, they are edited like any others.
         roots |= {config.parent for config in shipped_root().rglob("*.py")}
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
     imported = {Path(file).parent for file in files if isinstance(file, str)}
-    imported = {folder for folder in imported if folder.is_absolute() and not _is_installed(folder)}
+    imported = {folder for folder in imported if folder.is_absolute() and not is_installed(folder)}
     with_code = {above for folder in (*roots, *imported) for above in (folder, *folder.parents)}
     for root in sorted(roots):
         _copy(root, snapshot, with_code)
     folders = [str(in_snapshot(folder, snapshot)) for folder in on_path]
     text = _PROGRAM.format(variable=SNAPSHOT_VARIABLE, snapshot=str(snapshot), folders=folders)
     program_of(job_dir).write_text(text, encoding="utf-8")
-
-
-def _is_installed(folder: Path) -> bool:
-    if {"site-packages", "dist-packages"} & set(folder.parts):  # A cluster's modules put others on the path.
-        return True
-    prefixes = {sys.prefix, sys.base_prefix, site.getuserbase()}
-    return any(folder.is_relative_to(Path(prefix, part)) for prefix in prefixes for part in ("lib", "lib64", "bin"))
 
 
 def _copy(folder: Path, snapshot: Path, with_code: set[Path]) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pimm.config.dump import flatten
+from pimm.config.run_record import read_record
 from pimm.diagnostics.report import read_runs, render_page
 from pimm.diagnostics.report.runs import Run
-from pimm.engines.run.folder import read_record
 from pimm.jobs.grid import GridPoint
 from pimm.jobs.plan import PlannedRun, plan_run
 from pimm.utils import fs

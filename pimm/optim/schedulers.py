@@ -12,6 +12,7 @@ from pimm.utils.registry import Registry
 
 SCHEDULERS = Registry("schedulers")
 _SUPPLIED = ("optimizer", "total_steps")
+_USUAL_MOMENTUM = (0.85, 0.95)
 
 
 class ConstantRate:
@@ -73,7 +74,7 @@ class MultiStepWithWarmupLR(_Factor):
 
 @SCHEDULERS.register_module()
 class MultiStepLR(MultiStepWithWarmupLR):
-    """Multiplies the rate by `gamma` at each milestone, a fraction of the run."""
+    """Multiplies the learning rate by `gamma` at each milestone, a fraction of the run."""
 
     def __init__(self, optimizer: Optimizer, milestones: Sequence[float], total_steps: int, gamma: float = 0.1) -> None:
         super().__init__(optimizer, milestones, total_steps, gamma, warmup_rate=0)
@@ -84,7 +85,8 @@ class PolyLR(_Factor):
     """(1 - step / (total_steps + 1)) ** power."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, power: float = 0.9) -> None:
-        self.total_steps, self.power = total_steps, power
+        self.total_steps = total_steps
+        self.power = power
         super().__init__(optimizer)
 
     def factor(self, step: int) -> float:
@@ -96,7 +98,8 @@ class ExpLR(_Factor):
     """gamma ** (step / total_steps)."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, gamma: float = 0.9) -> None:
-        self.total_steps, self.gamma = total_steps, gamma
+        self.total_steps = total_steps
+        self.gamma = gamma
         super().__init__(optimizer)
 
     def factor(self, step: int) -> float:
@@ -105,7 +108,7 @@ class ExpLR(_Factor):
 
 @SCHEDULERS.register_module()
 class WarmupLinearLR(_Factor):
-    """A linear rise from 0 over `warmup`, and then a straight line down to `min_lr_ratio` of the rate.
+    """A linear rise from 0 over `warmup`, and then a straight line down to `min_lr_ratio` of the peak.
 
     `warmup` is a share of the run if under 1, and else a number of steps.
     """
@@ -113,7 +116,8 @@ class WarmupLinearLR(_Factor):
     def __init__(self, optimizer: Optimizer, total_steps: int, warmup: float = 0.03, min_lr_ratio: float = 0.0) -> None:
         if not 0 <= min_lr_ratio <= 1:
             raise ConfigError(f"min_lr_ratio={min_lr_ratio} must be from 0 to 1.")
-        self.total_steps, self.min_lr_ratio = total_steps, min_lr_ratio
+        self.total_steps = total_steps
+        self.min_lr_ratio = min_lr_ratio
         self.warmup_steps = _steps("warmup", warmup, total_steps)
         super().__init__(optimizer)
 
@@ -163,15 +167,25 @@ def _steps(name: str, length: float, total_steps: int) -> int:
 
 @SCHEDULERS.register_module()
 class CosineAnnealingLR(lr_scheduler.CosineAnnealingLR):
-    """One half-cosine down to `eta_min`."""
+    """One half-cosine down to `eta_min`. A group whose learning rate is below that keeps it."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, eta_min: float = 0) -> None:
         super().__init__(optimizer, T_max=total_steps, eta_min=eta_min)
 
+    def get_lr(self) -> list[Any]:
+        rates = zip(super().get_lr(), self.base_lrs, strict=False)
+        return [initial if initial < self.eta_min else rate for rate, initial in rates]
+
 
 @SCHEDULERS.register_module()
 class OneCycleLR(lr_scheduler.OneCycleLR):
-    """torch's one-cycle policy (arXiv 1708.07120). A `pct_start` above 1 is a number of steps."""
+    """torch's one-cycle policy (arXiv 1708.07120): the learning rate rises to `max_lr`, and then falls.
+
+    max_lr: The peak of the first group. The others keep their ratio to it. A list gives each group's peak.
+    pct_start: The share of the run that rises or, above 1, a number of steps.
+    cycle_momentum: True moves the momentum (Adam's first beta) from `max_momentum` to `base_momentum` and back.
+        None does so unless the optimizer's momentum lies outside that range, and so was chosen on purpose.
+    """
 
     def __init__(
         self,
@@ -180,7 +194,7 @@ class OneCycleLR(lr_scheduler.OneCycleLR):
         total_steps: int,
         pct_start: float = 0.3,
         anneal_strategy: Any = "cos",
-        cycle_momentum: bool = True,
+        cycle_momentum: bool | None = None,
         base_momentum: Any = 0.85,
         max_momentum: Any = 0.95,
         div_factor: float = 25.0,
@@ -193,9 +207,12 @@ class OneCycleLR(lr_scheduler.OneCycleLR):
         # torch divides by the length of each phase, which is 0 for a warm-up of one step or of the whole run.
         if share * total_steps == 1 or share == 1:
             share *= 1 - 1e-9
+        if cycle_momentum is None:
+            is_usual_range = (base_momentum, max_momentum) == _USUAL_MOMENTUM
+            cycle_momentum = not is_usual_range or _has_usual_momentum(optimizer)
         super().__init__(
             optimizer,
-            list(max_lr) if isinstance(max_lr, tuple) else max_lr,
+            _peaks(max_lr, optimizer),
             total_steps,
             pct_start=share,
             anneal_strategy=anneal_strategy,
@@ -208,11 +225,32 @@ class OneCycleLR(lr_scheduler.OneCycleLR):
         )
 
 
+def _peaks(max_lr: float | Sequence[float], optimizer: Optimizer) -> list[float]:
+    if isinstance(max_lr, Sequence):
+        return list(max_lr)
+    rates = [float(group["lr"]) for group in optimizer.param_groups]
+    if rates[0] == 0:  # The first group is frozen, so there is no ratio to it.
+        return [max_lr * rate / max(rates) if any(rates) else max_lr for rate in rates]
+    return [max_lr * (rate / rates[0]) for rate in rates]
+
+
+def _has_usual_momentum(optimizer: Optimizer) -> bool:
+    """Whether each group's momentum lies within the range of the cycle, or is SGD's default of none."""
+    if "momentum" not in optimizer.defaults and "betas" not in optimizer.defaults:
+        return False
+    low, high = _USUAL_MOMENTUM
+    for group in optimizer.param_groups:
+        is_usual = low <= group["betas"][0] <= high if "betas" in group else group["momentum"] == 0
+        if not is_usual and not low <= group.get("momentum", -1) <= high:
+            return False
+    return True
+
+
 def build_scheduler(cfg: Any, optimizer: Optimizer, total_steps: int | None = None) -> Any:
     """The scheduler of `cfg`. One that takes `total_steps` is given it, and `cfg` records it."""
     if cfg is None:
         return ConstantRate(optimizer)
-    if problems := SCHEDULERS.problems({key: cfg[key] for key in cfg if key != "total_steps"}, "scheduler", _SUPPLIED):
+    if problems := scheduler_problems(cfg):
         raise ConfigError("\n".join(problems))
     known, is_open = parameters(SCHEDULERS.resolve(cfg["type"]))
     if total_steps is not None:
@@ -220,9 +258,26 @@ def build_scheduler(cfg: Any, optimizer: Optimizer, total_steps: int | None = No
     elif "total_steps" in known and cfg.get("total_steps") is None:
         raise ConfigError("scheduler: it needs the number of steps, which this data does not tell. Set max_iter.")
     arguments = {key: cfg[key] for key in cfg if key != "total_steps" or "total_steps" in known or is_open}
+    rates_before = _distinct_rates(optimizer)
     scheduler = SCHEDULERS.build(arguments, {"optimizer": optimizer}, where="scheduler")
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-        raise ConfigError("scheduler: ReduceLROnPlateau needs a figure at each call. Step it from a hook instead.")
-    if any(group["lr"] < 0 for group in optimizer.param_groups):
-        raise ConfigError(f"scheduler: these arguments give a rate below 0: {arguments}.")
+        raise ConfigError("scheduler: ReduceLROnPlateau needs a metric at each call. Step it from a hook instead.")
+    rates = _distinct_rates(optimizer)
+    if min(rates) < 0:
+        raise ConfigError(f"scheduler: these arguments give a learning rate below 0: {arguments}.")
+    has_lists = any(isinstance(value, list | tuple) for value in arguments.values())
+    if len(rates) == 1 and len(rates_before) > 1 and rates != {0} and not has_lists:
+        raise ConfigError(
+            f"scheduler: {type(scheduler).__name__} gives all groups one learning rate, in place of their own "
+            f"{sorted(rates_before)}. Give it a list, with a value for each group."
+        )
     return scheduler
+
+
+def scheduler_problems(cfg: Any) -> list[str]:
+    """What is wrong with the config's `scheduler`, as far as that shows without building it."""
+    return SCHEDULERS.problems({key: cfg[key] for key in cfg if key != "total_steps"}, "scheduler", _SUPPLIED)
+
+
+def _distinct_rates(optimizer: Optimizer) -> set[float]:
+    return {float(group["lr"]) for group in optimizer.param_groups}

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pimm.utils import comm, torch_compat
@@ -26,7 +28,7 @@ class Replicas:
         self.ddp = ddp
         self._fixes_buckets = is_exact and comm.get_world_size() > 2
         ignored = ddp.parameters_to_ignore
-        self.parameters = {name: own for name, own in ddp.module.named_parameters() if name not in ignored}
+        self.parameters = {name: weight for name, weight in ddp.module.named_parameters() if name not in ignored}
         self._exchanged: dict[str, nn.Parameter] = {}
         self._watched: set[str] = set()
         self._reached: list[nn.Parameter] = []
@@ -65,6 +67,36 @@ class Replicas:
                 f"On rank {comm.get_rank()} the loss does not depend on {some(unused, 8)}, so DDP cannot exchange the "
                 "gradients. Set find_unused_parameters=True, or freeze what never trains."
             )
+
+    def abandon_step(self, loss: Tensor | None) -> None:
+        """Join the exchange of gradients that the other ranks wait in, although this rank's step has failed.
+
+        `loss` is given if the failure came in the backward pass that exchanges. The gradients are garbage afterwards.
+        """
+        awaited = list(self._exchanged.values())
+        if loss is not None:
+            if self.ddp.find_unused_parameters:  # DDP has ticked off the others already.
+                awaited = [leaf for leaf in torch_compat.leaves_behind(loss) if isinstance(leaf, nn.Parameter)]
+            reached = set(self._reached)
+            awaited = [parameter for parameter in awaited if parameter not in reached]
+        if not awaited:
+            return
+        placeholder: Any = sum(parameter.sum() for parameter in awaited)
+        if loss is None:
+            torch_compat.expect_gradients(self.ddp, placeholder)
+        placeholder.backward()
+
+    def recover(self) -> None:
+        """Start afresh after a step that some rank abandoned. All ranks call this together."""
+        torch_compat.rebuild_reducer(self.ddp)
+        self._adopt(self._trainable())
+
+    def usage(self) -> np.ndarray:
+        """Nothing, since DDP finds the unused parameters itself."""
+        return np.zeros(0)
+
+    def note_usage(self, used_by_any: np.ndarray) -> None:
+        pass
 
     def end_backward(self) -> None:
         """Average the gradients of parameters that the model itself thawed during this step."""

@@ -3,17 +3,19 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pimm.parallel.block_order import END, BlockOrder
 from pimm.parallel.blocks import find_blocks
 from pimm.parallel.dtensors import is_sharded_tensor
 from pimm.parallel.placeholders import use_stand_ins
-from pimm.utils import comm, torch_compat
+from pimm.utils import torch_compat
 from pimm.utils.errors import ConfigError, some
 from pimm.utils.nested import map_leaves
 
@@ -107,7 +109,7 @@ class Shards:
     """Keeps the ranks' exchanges matched when their batches use different layers.
 
     FSDP2 exchanges whatever a rank happens to have, and ranks that differ get wrong numbers or abort. So a parameter
-    that a rank left unused gets a gradient of zero there, and the ranks compare which block they are about to gather.
+    that a rank left unused gets a gradient of zero there, and `BlockOrder` checks which block comes next.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -115,35 +117,33 @@ class Shards:
         self._places = [
             (module, key) for module in model.modules() for key, _ in module.named_parameters(recurse=False)
         ]
+        self._order = BlockOrder(list(self._units))
         self._used: set[int] = set()
+        self._used_by_any = np.ones(len(self._places))
         self._trains: list[bool] = []
         self._watched: dict[int, Tensor] = {}
         numbers = {place: number for number, place in enumerate(self._places)}
         for number, unit in enumerate(self._units.values()):
-            own = [
+            places = [
                 numbers[module, key]
                 for module in _own_modules(unit)
                 for key, _ in module.named_parameters(recurse=False)
             ]
-            unit.register_forward_hook(torch.compiler.disable(partial(self._after_forward, number, own)), prepend=True)
+            unit.register_forward_hook(
+                torch.compiler.disable(partial(self._after_forward, number, places)), prepend=True
+            )
             if unit is not model:
-                unit.register_forward_pre_hook(torch.compiler.disable(partial(self._agree, number)), prepend=True)
+                unit.register_forward_pre_hook(
+                    torch.compiler.disable(partial(self._before_forward, number)), prepend=True
+                )
         self._root = model
 
-    def _agree(self, number: int, *_: Any) -> None:
-        """Stop unless all ranks are about to gather the unit `number`, or with -1 to leave the model."""
-        highest, negated_lowest = comm.all_reduce(torch.tensor([number, -number]), "max").tolist()
-        if highest != -negated_lowest:
-            name = list(self._units)[-negated_lowest if negated_lowest < 0 else highest]
-            raise RuntimeError(
-                f"The block {name} is not called, or is left unused, on some ranks, and FSDP2 needs all ranks to "
-                "gather it together. Set parallel.wrap to the classes of blocks that every batch passes through, or "
-                "use DDP with find_unused_parameters=True."
-            )
+    def _before_forward(self, number: int, *_: Any) -> None:
+        self._order.check(number)
 
     def _after_forward(self, number: int, places: list[int], unit: nn.Module, inputs: Any, outputs: Any) -> None:
         if unit is self._root:
-            self._agree(-1)
+            self._order.check(END)
         if not torch.is_grad_enabled():
             return
         gathered = []
@@ -158,7 +158,7 @@ class Shards:
 
         def before_backward(_: Tensor) -> None:
             if pending:
-                self._agree(number)
+                self._order.check(number)
                 for parameter in pending.pop():
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
@@ -174,21 +174,27 @@ class Shards:
         self._used.clear()
         trains = [getattr(*place).requires_grad for place in self._places]
         if trains != self._trains:
+            self._order.forget()
             for unit in self._units.values():
                 torch_compat.refresh_gradient_dtypes(unit)
         self._trains = trains
 
-    @contextmanager
-    def gradient_sync(self, on: bool) -> Iterator[None]:
+    def gradient_sync(self, on: bool) -> AbstractContextManager[None]:
         """Gradients are reduced after every micro-batch, which keeps them sharded."""
-        yield
-        self._agree(-1)
+        return self._order.training_pass()
+
+    def usage(self) -> np.ndarray:
+        """1 for each parameter that this rank has used in the step, else 0. The step's exchange sums these."""
+        used = np.zeros(len(self._places))
+        used[list(self._used)] = 1
+        return used
+
+    def note_usage(self, used_by_any: np.ndarray) -> None:
+        self._used_by_any = used_by_any
 
     def end_backward(self) -> None:
         """A parameter that no rank used has no gradient, as on one rank."""
-        used = torch.zeros(len(self._places), dtype=torch.uint8)
-        used[list(self._used)] = 1
-        for place in (comm.all_reduce(used, "max") == 0).nonzero().flatten().tolist():
+        for place in np.flatnonzero(self._used_by_any == 0).tolist():
             if place in self._watched and is_sharded_tensor(parameter := getattr(*self._places[place])):
                 parameter.grad = None
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pimm.config import Config
 from pimm.parallel import fsdp, tensor
 from pimm.parallel.activations import checkpoint_activations
 from pimm.parallel.building import build_in_slices
@@ -20,12 +21,14 @@ from pimm.parallel.context import SplitsTokens, TokenSplit
 from pimm.parallel.ddp import Replicas, replicate
 from pimm.parallel.dtensors import first_difference, is_sharded_tensor, is_split_along, whole
 from pimm.parallel.mesh import MeshShape, data_mesh
+from pimm.parallel.precision import settle_for_device, settle_for_model
 from pimm.parallel.ranks import DataRanks
 from pimm.parallel.same_batch import SameBatchCheck
 from pimm.utils import comm, torch_compat
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import exit_with_parent
+from pimm.utils.seeding import track_device
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -38,7 +41,7 @@ def _layers(model: nn.Module) -> list[nn.Module]:
     return [model] if inner is None else [model, *_layers(inner)]
 
 
-def pick_device(cfg: Any) -> torch.device:
+def pick_device(cfg: Config) -> torch.device:
     """This rank's device."""
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if cfg.device == "auto" else cfg.device)
@@ -57,8 +60,20 @@ def pick_device(cfg: Any) -> torch.device:
     return device
 
 
+def enter_device(cfg: Config) -> torch.device:
+    """Make this rank's device the current one, and connect to the other ranks. Calling it again does no harm."""
+    device = pick_device(cfg)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    settle_for_device(cfg, device)
+    join_ranks(device, cfg.dist_timeout)
+    track_device(device)
+    return device
+
+
 def join_ranks(device: torch.device, timeout: float) -> None:
     """Connect to the other ranks that the environment names, unless that is done."""
+    comm.set_timeout(timedelta(seconds=timeout))
     if dist.is_initialized():
         return
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -76,7 +91,7 @@ class Parallel:
     model: Any
     module: nn.Module
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self.device = pick_device(cfg)
         self.shape = MeshShape.of(cfg.parallel)
@@ -88,6 +103,11 @@ class Parallel:
         self._strategy: Replicas | fsdp.Shards | None = None
         self._copies: tensor.Copies | None = None
         self._same_batch: SameBatchCheck | None = None
+
+    @property
+    def strategy(self) -> Replicas | fsdp.Shards | None:
+        """How the ranks share the model. None on one rank."""
+        return self._strategy
 
     @property
     def is_sharded(self) -> bool:
@@ -116,6 +136,7 @@ class Parallel:
         if self.is_distributed and ddp is None and cfg.sync_bn:
             model = _sync_batch_norm(model, self.device)
         self.module = unwrap(model)
+        settle_for_model(cfg, self.module)
         if self.shape.context > 1:
             self._split_tokens()
         if blocks := cfg.checkpoint_activations:

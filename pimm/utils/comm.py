@@ -6,6 +6,7 @@ All ranks must call the exchanging functions together. Host values travel over g
 import os
 import secrets
 import socket
+import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -14,7 +15,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from pimm.utils.torch_compat import default_store
+
 _host_group: tuple[Any, Any] = (None, None)
+_timeout = timedelta(seconds=1800)
 
 
 def _is_distributed() -> bool:
@@ -51,7 +55,8 @@ def join(backend: str, timeout: timedelta) -> None:
         dist.init_process_group(
             backend, timeout=timeout, store=dist.PrefixStore("pimm", store), rank=rank, world_size=size
         )
-        host_group(timeout.total_seconds())
+        set_timeout(timeout)
+        host_group()
     except RuntimeError as error:
         first = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         raise RuntimeError(
@@ -76,12 +81,23 @@ def _choose_gloo_interface(store: Any, is_last: bool) -> None:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
-def host_group(timeout: float = 1800) -> Any:
-    """A gloo group of all ranks. The first call makes it, with `timeout` in seconds."""
+def set_timeout(timeout: timedelta) -> None:
+    """How long the groups that are made from now on wait for a rank."""
+    global _timeout
+    _timeout = timeout
+
+
+def new_host_group() -> Any:
+    """A further gloo group of all ranks, for a thread of its own."""
+    return dist.new_group(backend="gloo", timeout=_timeout)
+
+
+def host_group() -> Any:
+    """The gloo group of all ranks that the training thread uses. The first call makes it."""
     global _host_group
     world = dist.group.WORLD
     if _host_group[0] is not world:
-        _host_group = (world, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)))
+        _host_group = (world, new_host_group())
     return _host_group[1]
 
 
@@ -146,7 +162,8 @@ def shared_random_seed() -> int:
 
 def on_main(function: Any, *args: Any) -> Any:
     """Call `function` on rank 0 alone. Every rank gets its result, or raises its error."""
-    result, error = None, None
+    result = None
+    error = None
     if is_main_process():
         try:
             result = function(*args)
@@ -169,3 +186,19 @@ def first_of(data: Any) -> Any:
 def any_rank(flag: bool) -> bool:
     """Whether `flag` is true on any rank."""
     return flag if get_world_size() == 1 else bool(all_reduce(torch.tensor(int(flag)), "max"))
+
+
+def all_arrive(occasion: str, seconds: float) -> bool:
+    """Whether every rank calls this with the same `occasion` within `seconds`. No occasion may be used twice.
+
+    It uses no process group, so it is safe where other ranks may be stuck in an exchange.
+    """
+    if get_world_size() == 1:
+        return True
+    store = default_store()
+    deadline = time.monotonic() + seconds
+    arrived = store.add(occasion, 1)
+    while arrived < get_world_size() and time.monotonic() < deadline:
+        time.sleep(0.02)
+        arrived = store.add(occasion, 0)
+    return arrived == get_world_size()

@@ -61,9 +61,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {match!r}?" if match else ""
 
 
-def some(items: Sequence[str], limit: int = 3) -> str:
+def some(items: Sequence[str], limit: int = 3, separator: str = ", ") -> str:
     """`a, b, c and 5 more`."""
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+    listed = separator.join(items[:limit])
+    return f"{listed} and {len(items) - limit} more" if len(items) > limit else listed
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -75,6 +76,18 @@ def format_error(error: BaseException) -> str:
     """The traceback, with the error's notes on Python 3.10 too."""
     text = "".join(traceback.format_exception(error)).rstrip()
     return "\n".join([text, *(note for note in getattr(error, "__notes__", ()) if note not in text)])
+
+
+def is_expected(error: BaseException) -> bool:
+    """Whether pimm raised it on purpose, so that its message says all, and a traceback would add nothing."""
+    return isinstance(
+        error, ConfigError | CheckpointError | StorageError | SampleError | NonFiniteError | NoUpdateError
+    )
+
+
+def short_message(error: BaseException) -> str:
+    """The error's message, with its notes."""
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

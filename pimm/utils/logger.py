@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from pimm.utils.redaction import redact
+from pimm.utils.terminal import bars
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _ASCII_CONTROL = bytes(code for code in range(128) if _CONTROL.match(chr(code)))
@@ -30,9 +31,11 @@ def show(line: str, is_warning: bool = False) -> None:
     """Print a line. A closed pipe must not end a run whose log is on disk."""
     stream = sys.stderr if is_warning else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
+    line = line.encode(encoding, "backslashreplace").decode(encoding)
     with suppress(OSError, ValueError):
-        stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-        stream.flush()
+        if not bars.print_above(line):
+            stream.write(line + "\n")
+            stream.flush()
 
 
 class RunHandler(logging.Handler):

@@ -1,7 +1,6 @@
 """Registries turn `dict(type=..., **arguments)` into objects, and say where in the config a mistake lies."""
 
 import logging
-import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +11,7 @@ import mmengine.registry
 from pimm.utils.arguments import argument_problems, is_builtin, parameters
 from pimm.utils.discovery import import_package, import_tasks
 from pimm.utils.errors import ConfigError, add_note, suggest
+from pimm.utils.importing import resolve_name
 
 logger = logging.getLogger("pimm")
 
@@ -71,6 +71,10 @@ class Registry(mmengine.registry.Registry):
             entries = entries | other.module_dict if wins else other.module_dict | entries
         return entries
 
+    def imported_entries(self) -> list[Any]:
+        """The targets that are registered so far. Nothing is imported for it."""
+        return list(self._module_dict.values())
+
     def __len__(self) -> int:
         return len(self.module_dict)
 
@@ -110,7 +114,9 @@ class Registry(mmengine.registry.Registry):
             return target
         if "." in kind:
             try:
-                return pkgutil.resolve_name(kind)
+                return resolve_name(kind)
+            except ConfigError:
+                raise
             except (ImportError, AttributeError, ValueError) as error:
                 raise ConfigError(f"cannot import type {kind!r}: {error}.{suggest(kind, self.module_dict)}") from None
         hint = suggest(kind, self.module_dict) or " If it is yours, name its module in custom_imports."
@@ -165,27 +171,35 @@ class Registry(mmengine.registry.Registry):
     ) -> None:
         if not callable(module):
             raise TypeError(f"Only classes and functions can be registered, not {module!r}.")
-        names = [module_name or module.__name__] if isinstance(module_name, str | None) else module_name
-        for name in names:
-            self._module_dict[name] = module if force else self._winner(name, module)
+        if isinstance(module_name, str | None):
+            module_name = [module_name or module.__name__]
+        for name in module_name:
             if force:
                 self._forced.add(name)
+                self._module_dict[name] = module
+            else:
+                self._module_dict[name] = self._winner(name, module)
 
     def _winner(self, name: str, new: Any) -> Any:
         old = self._module_dict.get(name, new)
-        if old is new:
+        if _definition(old) == _definition(new):  # A notebook's cell, or a module, has run again.
             return new
         if is_builtin(old) == is_builtin(new):
             raise KeyError(
                 f"{name} is already among {self.name}, from {old.__module__}. Pass force=True to replace it."
             )
         # A name that a later release adds must not break a project that already uses it.
-        theirs = new if is_builtin(old) else old
+        users_class = new if is_builtin(old) else old
         if name not in self._forced:
-            logger.warning(
-                f"{name} from {theirs.__module__} replaces pimm's own. Register it with force=True to confirm."
-            )
-        return theirs
+            logger.info(f"{name} from {users_class.__module__} takes the place of pimm's.")
+        return users_class
+
+
+def _definition(target: Any) -> object:
+    """Where a class or a function is defined."""
+    if not hasattr(target, "__qualname__") or target.__name__ == "<lambda>":
+        return target
+    return target.__module__, target.__qualname__
 
 
 def type_name(cfg: Mapping[str, Any]) -> str:

@@ -55,7 +55,9 @@ def track_device(device: torch.device) -> None:
 def preserved_rng() -> Iterator[None]:
     """Put the global generators back as they were, whatever the block draws or seeds."""
     owners = [torch, *_accelerators]
-    python, numpy, states = random.getstate(), np.random.get_state(), [owner.get_rng_state() for owner in owners]
+    python = random.getstate()
+    numpy = np.random.get_state()
+    states = [owner.get_rng_state() for owner in owners]
     try:
         yield
     finally:
@@ -63,3 +65,12 @@ def preserved_rng() -> Iterator[None]:
         np.random.set_state(numpy)
         for owner, state in zip(owners, states, strict=True):
             owner.set_rng_state(state)
+
+
+def draws_random(user: object) -> bool:
+    """Whether a dataset or a hook needs seeding. `draws_random = False` spares that.
+
+    It is not inherited, since a subclass may draw where its base did not.
+    """
+    of_class = vars(type(user)).get("draws_random", True)
+    return bool(getattr(user, "__dict__", {}).get("draws_random", of_class))

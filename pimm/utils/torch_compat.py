@@ -51,6 +51,11 @@ def set_timeout(timeout: timedelta, group: Any) -> None:
     (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return dist.distributed_c10d._get_default_store()
+
+
 # One kernel for many tensors.
 
 foreach_norm: Callable[..., Any] = torch._foreach_norm
@@ -98,6 +103,29 @@ def skip_on_device(optimizer: torch.optim.Optimizer, flag: Tensor) -> None:
 def overflow_flags(scaler: Any, optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """What `unscale_` has found, and `update` will act on."""
     return list(scaler._found_inf_per_device(optimizer).values())
+
+
+# Tensors.
+
+
+def edit_count(tensor: Tensor) -> int:
+    """A number that rises whenever the tensor is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def leaves_behind(loss: Tensor) -> list[Tensor]:
+    """The parameters and other leaves that the backward of `loss` reaches."""
+    nodes: list[Any] = [loss.grad_fn]
+    seen = set()
+    leaves = []
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+    return leaves
 
 
 # Modules.
@@ -182,6 +210,12 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     ddp.__setstate__(state)
     for hook, hook_state in hooks:
         ddp.register_comm_hook(hook_state, hook)
+
+
+def expect_gradients(ddp: DistributedDataParallel, loss: Tensor) -> None:
+    """Do what DDP does at the end of a forward pass, so that the backward of `loss` exchanges the gradients."""
+    ddp.require_forward_param_sync = True
+    ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
 
 
 class _FixedBuckets:

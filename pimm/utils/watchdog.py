@@ -14,20 +14,23 @@ logger = logging.getLogger("pimm")
 
 
 class PhaseTimer:
-    """What one thread is doing. `switch` is cheap enough to call several times a step."""
+    """What one thread is doing, and since when. `switch` is cheap enough to call several times a step."""
 
     def __init__(self, timings: dict[str, list[float]]) -> None:
         self.thread = threading.get_ident()
-        self.current: tuple[str | None, float] = (None, 0.0)
-        self.reported: tuple[object, float] = (None, 0.0)
+        self.label: str | None = None
+        self.started = 0.0
+        #: The start of the operation that the watchdog last warned of, and how long that had run by then.
+        self.reported = (-1.0, 0.0)
         self.timings = timings
 
     def switch(self, label: str | None) -> float:
         """End the current operation and begin `label`, or nothing. Returns the seconds that the last one took."""
-        previous, start = self.current
         now = perf_counter()
-        self.current = (label, now)
-        seconds = now - start
+        seconds = now - self.started
+        previous = self.label
+        self.started = now
+        self.label = label
         if previous is not None:
             timing = self.timings.get(previous) or self.timings.setdefault(previous, [0, 0.0, 0.0])
             timing[0] += 1
@@ -91,25 +94,36 @@ class OperationWatchdog:
         """Report what is due now. The watchdog's thread calls this."""
         now = perf_counter()
         for timer in list(self._timers):
-            label, start = operation = timer.current
-            limit = 2 * timer.reported[1] if timer.reported[0] is operation else self.warning_threshold
-            if label is not None and label not in self.unwatched_labels and now - start > limit:
-                timer.reported = (operation, now - start)
-                frame = sys._current_frames().get(timer.thread)
-                stack = "".join(traceback.format_stack(frame)).rstrip() if frame else "(the thread has ended)"
-                warning = f"{self.name}: {label} on rank {comm.get_rank()} has run for {now - start:.1f} s, at:"
-                logger.warning(f"{warning}\n{stack}\n{self.details.get(label, str)()}".rstrip())
+            self._warn_if_stalled(timer, now)
         if now - self._last_summary >= self.verbose_interval and self.timings:
             self._last_summary = now
             parts = [
-                f"{k} {n:.0f}x, mean {t / n:.3f} s, max {m:.3f} s" for k, (n, t, m) in list(self.timings.items()) if n
+                f"{label} {count:.0f}x, mean {total / count:.3f} s, max {longest:.3f} s"
+                for label, (count, total, longest) in list(self.timings.items())
+                if count
             ]
             logger.info(f"{self.name}: {'; '.join(parts)}")
+
+    def _warn_if_stalled(self, timer: PhaseTimer, now: float) -> None:
+        label = timer.label  # Read before the start, which `switch` sets first.
+        started = timer.started
+        reported_start, reported_seconds = timer.reported
+        limit = 2 * reported_seconds if reported_start == started else self.warning_threshold
+        if label is None or label in self.unwatched_labels or now - started <= limit:
+            return
+        timer.reported = (started, now - started)
+        frame = sys._current_frames().get(timer.thread)
+        stack = "".join(traceback.format_stack(frame)).rstrip() if frame else "(the thread has ended)"
+        lines = [f"{self.name}: {label} on rank {comm.get_rank()} has run for {now - started:.1f} s, at:", stack]
+        if label in self.details:
+            lines.append(self.details[label]())
+        logger.warning("\n".join(lines).rstrip())
 
     def close(self) -> None:
         """Stop the thread. Watching again starts a new one."""
         with self._lock:
-            thread, self._thread = self._thread, None
+            thread = self._thread
+            self._thread = None
             self._closed.set()
         if thread is not None:
             thread.join()

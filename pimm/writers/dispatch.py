@@ -58,7 +58,9 @@ class Dispatcher:
             items = [self._items.popleft() for _ in range(len(self._items))]
             for kind, group in itertools.groupby(items, type):
                 if kind is Row:
-                    self._to_sinks("write_rows", list(group))
+                    rows = list(group)
+                    self.console.note_rows(rows)
+                    self._to_sinks("write_rows", rows)
                     continue
                 for item in group:
                     if isinstance(item, Mark):

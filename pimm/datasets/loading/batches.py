@@ -28,11 +28,21 @@ class Step:
     micro_batches: list[MicroBatch]
     samples: int = 0
     events: Sequence[Event] = ()
-    figures: dict[str, Any] | None = None  # Logged with the step.
+    metrics: dict[str, Any] | None = None  # Logged with the step.
     #: The factor on the gradient. It is below 1 for a bucket's short batch, so that every sample weighs the same.
     weight: float = 1.0
     #: The data rank, where each rank numbers its samples by itself. It keeps the samples' seeds apart.
     id_rank: int = 0
+
+    def ids(self) -> list[Any]:
+        """The indices or keys of this rank's samples."""
+        return [sample for batch in self.micro_batches for sample in batch.ids]
+
+    def with_contents(self, contents: list[Any]) -> "Step":
+        """The same step, with other data in its micro-batches. `contents` may lack the last ones."""
+        pairs = zip(contents, self.micro_batches, strict=False)
+        batches = [MicroBatch(data, batch.ids, batch.samples) for data, batch in pairs]
+        return Step(batches, self.samples, weight=self.weight, id_rank=self.id_rank)
 
 
 class Stream(Protocol):

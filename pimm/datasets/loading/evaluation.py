@@ -2,7 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Generator, Iterator, Sequence
+import math
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any
@@ -10,15 +12,20 @@ from typing import Any
 import torch
 
 from pimm.datasets import tally
-from pimm.datasets.collate import Collate, build_collate
+from pimm.datasets.collate import Collate, build_collate, collate_fn
 from pimm.datasets.loading.batches import MicroBatch
 from pimm.datasets.loading.buckets import group_by_shape
 from pimm.datasets.loading.custom import count_samples
+from pimm.datasets.loading.halving import halved
+from pimm.datasets.loading.order import split_evenly
 from pimm.datasets.loading.samples import SampleLoader
 from pimm.datasets.loading.stream import SeededStream
+from pimm.datasets.loading.stream_probe import copy_or_none, repeats_on_ranks
 from pimm.datasets.loading.workers import Reader, Workers
 from pimm.datasets.protocol import has_state, is_stream, shapes_of
 from pimm.parallel import DataRanks
+from pimm.utils import comm
+from pimm.utils.errors import ConfigError
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all, seed_at, seed_host
 
 logger = logging.getLogger("pimm")
@@ -52,14 +59,18 @@ class EvalLoader:
         self.seed = seed
         self.max_samples = max_samples
         self.ranks = ranks or DataRanks.current()
-        self._warned = False
+        self._readers: int | None = None
 
     def _size(self) -> int:
         return len(self.dataset) if self.max_samples is None else min(len(self.dataset), self.max_samples)
 
     def __len__(self) -> int:
-        """The number of batches, the same on every rank."""
-        return len(self._shares())
+        """The number of batches that a loop over it gets, the same on every rank."""
+        return len(self._even_shares())
+
+    def batch_count(self) -> int | None:
+        """The number of `batches`, fillers included. None for a stream."""
+        return None if is_stream(self.dataset) else len(self._shares())
 
     def _shares(self) -> list[Sequence[int]]:
         """The indices of each of this rank's batches. Samples of different shapes go into different batches."""
@@ -76,28 +87,69 @@ class EvalLoader:
                 shares += [batches[self.ranks.rank] for batches in itertools.zip_longest(*groups, fillvalue=[])]
         return shares[: self.most_batches]
 
+    def _even_shares(self) -> list[Sequence[int]]:
+        """As `_shares`, with none empty. Where samples are too few for that, some batches take one more."""
+        size = self._size()
+        ranks = self.ranks.size
+        if size % (self.batch_size * ranks) == 0 or ranks == 1 or shapes_of(self.dataset) is not None:
+            return self._shares()
+        count = min(math.ceil(size / (self.batch_size * ranks)), size // ranks)
+        parts = range(self.ranks.rank, count * ranks, ranks)
+        return [split_evenly(size, count * ranks, part) for part in parts[: self.most_batches]]
+
     def batches(self) -> Iterator[MicroBatch]:
         """This rank's batches. A rank whose share has run out gets fillers, with `samples == 0`.
 
         The global generators are seeded for each, so that a model that draws in eval mode does not notice the workers.
         """
-        with closing(self._batches()) as batches:
+        return self._seeded(self._shares)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The batches alone. Each sample comes once, and all ranks get equally many, so a loop may hold collectives."""
+        if not is_stream(self.dataset) and self._size() < self.ranks.size:
+            raise self._uneven()
+        for batch in self._seeded(self._even_shares):
+            if self.ranks.size > 1 and self._may_have_fillers() and comm.any_rank(not batch.samples):
+                raise self._uneven()
+            yield batch.data
+
+    def _may_have_fillers(self) -> bool:
+        return is_stream(self.dataset) or shapes_of(self.dataset) is not None
+
+    def _uneven(self) -> ConfigError:
+        return ConfigError(
+            f"The held-out data cannot give each of {self.ranks.size} ranks equally many batches without repeating a "
+            "sample. Loop over val_loader.batches(), and leave out of the result those whose samples is 0."
+        )
+
+    def halves(self, batch: MicroBatch) -> list[MicroBatch] | None:
+        """The batch as two smaller ones, for when it does not fit in memory. None if it cannot be cut."""
+        if batch.samples < 2:
+            return None
+        if is_stream(self.dataset):
+            return halved(batch, self.collate is collate_fn)
+        middle = (batch.samples + 1) // 2
+        return list(Reader.map(self._load, [batch.ids[:middle], batch.ids[middle:]], Workers()))
+
+    def _seeded(self, shares: Callable[[], list[Sequence[int]]]) -> Iterator[MicroBatch]:
+        with closing(self._batches(shares)) as batches:
             for batch in batches:
                 seed_all(seed_at(_MODEL_SEED, batch.ids[0] if batch.samples else 0))
                 yield batch
 
-    def _batches(self) -> Generator[MicroBatch, None, None]:
+    def _batches(self, shares_of_rank: Callable[[], list[Sequence[int]]]) -> Generator[MicroBatch, None, None]:
         if is_stream(self.dataset):
             with _from_its_start(self.dataset) as stream:
                 yield from itertools.islice(self._stream_batches(stream), self.most_batches)
             return
-        shares = self._shares()
+        shares = shares_of_rank()
         workers = Workers(min(self.num_workers, len(shares)) if len(shares) > 1 else 0)
         with closing(Reader.map(self._load, shares, workers)) as reader:
             yield from reader
 
     def _load(self, share: Sequence[int]) -> MicroBatch:
-        base, indices = derive_seed(self.seed, "evaluation"), share or range(1)
+        base = derive_seed(self.seed, "evaluation")
+        indices = share or range(1)
         with _full_precision():
             samples = SampleLoader(self.dataset).load(indices, base, indices)[1]
             seed_host(seed_at(base, -1 - indices[0]))
@@ -107,31 +159,22 @@ class EvalLoader:
         return MicroBatch(data, list(share), len(share))
 
     def _stream_batches(self, stream: Any) -> Iterator[MicroBatch]:
-        """A stream splits itself over ranks, so its samples are numbered in turns: rank 0's first, rank 1's first..."""
-        rank, world = self.ranks.rank, self.ranks.size
-        numbers = itertools.count(rank, world) if self.max_samples is None else range(rank, self.max_samples, world)
-        items = zip(numbers, SeededStream(stream, self.seed, rank).read(0), strict=False)
-        spare = None
+        """A stream's samples are numbered in turns: rank 0's first, rank 1's first, and so on."""
+        ranks = self.ranks
+        if self._readers is None:
+            self._readers = ranks.size if repeats_on_ranks(stream, self.seed, ranks) else 1
+        numbers = range(ranks.rank, self.max_samples or sys.maxsize, ranks.size)
+        items = zip(numbers, SeededStream(stream, self.seed, ranks.rank, readers=self._readers).read(0), strict=False)
+        spare: list[Any] = []  # One sample, from which a rank that has run out makes its fillers.
         while True:
             with preserved_rng(), _full_precision():
-                chunk = list(itertools.islice(items, self.batch_size))
-            offers = self.ranks.all_gather((bool(chunk), spare is None and chunk and chunk[0][1][1]))
+                chunk = {number: sample for number, (_, sample) in itertools.islice(items, self.batch_size)}
+            samples = list(chunk.values())
+            offers = ranks.all_gather((bool(samples), [] if spare else samples[:1]))
             if not any(has_data for has_data, _ in offers):
                 return
-            spare = spare or next(sample for has_data, sample in offers if has_data)
-            data = self.collate([sample for _, (_, sample) in chunk] or [spare])
-            yield MicroBatch(data, [number for number, _ in chunk], len(chunk))
-
-    def __iter__(self) -> Iterator[Any]:
-        """The batches alone, fillers included, so that code with a collective in its loop does not hang."""
-        for batch in self.batches():
-            if not batch.samples and not self._warned:
-                self._warned = True
-                logger.warning(
-                    "This rank's share of the held-out data is short, so it repeats a sample. "
-                    "For exact figures, loop over val_loader.batches() and skip those with samples == 0."
-                )
-            yield batch.data
+            spare = spare or next(offer for has_data, offer in offers if has_data)
+            yield MicroBatch(self.collate(samples or spare), list(chunk), len(chunk))
 
 
 @contextmanager
@@ -144,11 +187,13 @@ def _from_its_start(stream: Any) -> Iterator[Any]:
         finally:
             stream.load_state_dict(state)
         return
-    try:
-        stream = deepcopy(stream)
-    except Exception as error:
-        logger.warning(f"A held-out stream has no state_dict and cannot be copied ({error}), so its passes may differ.")
-    yield stream
+    copy = copy_or_none(stream)
+    if copy is None and isinstance(stream, Iterator):
+        raise ConfigError(
+            f"The held-out stream {type(stream).__name__} is its own iterator, and cannot be copied, so a second "
+            "validation would get other samples. Give it state_dict and load_state_dict."
+        )
+    yield stream if copy is None else copy
 
 
 def _full_precision() -> AbstractContextManager[Any]:

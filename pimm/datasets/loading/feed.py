@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pimm.datasets.collate import Collate, collate_fn
-from pimm.datasets.loading.batches import Packing, Step
+from pimm.datasets.loading.batches import MicroBatch, Packing, Step
 from pimm.datasets.loading.skips import StepSet
 from pimm.datasets.loading.workers import Reader, Workers
 from pimm.datasets.tally import Event
@@ -39,6 +39,10 @@ class Batching:
     keeps_samples: bool = False
     #: The most points or tokens in one forward pass.
     budget: int | None = None
+    #: How often each micro-batch is halved beyond that, after a lack of memory.
+    halvings: int = 0
+    #: Whether a stream that gives every rank the same samples is split. Runs of earlier formats go on without.
+    splits_streams: bool = True
 
     @property
     def per_rank(self) -> int:
@@ -70,6 +74,11 @@ class Feed:
         self._is_dataset_exposed = False
 
     @property
+    def read_only_dataset(self) -> Any:
+        """The dataset, for those who only look at it."""
+        return self._dataset
+
+    @property
     def dataset(self) -> Any:
         """Between rounds, a hook may change it or put another in its place."""
         self._is_dataset_exposed = True
@@ -90,6 +99,10 @@ class Feed:
     def describe(self) -> str:
         """A line for the log."""
         return ""
+
+    def reload(self, halvings: int) -> list[MicroBatch] | None:
+        """The micro-batches of the last step given out, each halved so many times. None if they cannot be had again."""
+        return None
 
     def keep_samples(self) -> None:
         """From now on give each micro-batch its `uncollated` samples, if this feed has them."""

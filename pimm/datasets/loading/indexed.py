@@ -6,10 +6,10 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from pimm.datasets.loading.batches import Step
+from pimm.datasets.loading.batches import MicroBatch, Step
 from pimm.datasets.loading.feed import Batching, Feed
 from pimm.datasets.loading.fetch import StepFetcher
-from pimm.datasets.loading.workers import Reader
+from pimm.datasets.loading.workers import Reader, Workers
 from pimm.parallel import DataRanks
 
 
@@ -21,6 +21,7 @@ class TrainLoader(Feed):
         self.fetcher = StepFetcher(dataset, batching)
         self.steps_per_epoch = self.fetcher.steps_per_pass * batching.passes
         self.round_index = 0
+        self._last_number = 0
 
     def _numbers(self, start: int) -> range:
         """The round's steps from `start` on, numbered over the whole run from 1."""
@@ -37,20 +38,27 @@ class TrainLoader(Feed):
 
     def steps(self, round_index: int, start: int) -> Generator[Step, None, None]:
         self.round_index = round_index
-        numbers, skipped = self._numbers(start), self.batching.skipped
+        numbers = self._numbers(start)
+        skipped = self.batching.skipped
         self._reader = reader = self._read(numbers, skipped)
         with closing(self):
             for number in numbers:
+                self._last_number = number
                 yield Step([]) if number in skipped else next(reader)
             next(reader, None)  # Its end reports a worker that died after its last step.
 
+    def reload(self, halvings: int) -> list[MicroBatch]:
+        return self._load_here(self._last_number, replace(self.batching, halvings=halvings)).micro_batches
+
     def look_up(self, number: int, ranks: int) -> list[Step]:
-        """Each of `ranks` ranks' part of the run's step `number`, with its samples, loaded in this process."""
-        fetcher, parts = copy(self.fetcher), []
-        for rank in range(ranks):
-            fetcher.batching = replace(self.batching, ranks=DataRanks(rank, ranks), keeps_samples=True)
-            parts.append(fetcher(self._position(number)))
-        return parts
+        """Each of `ranks` ranks' part of the run's step `number`, with its samples."""
+        batchings = (replace(self.batching, ranks=DataRanks(rank, ranks), keeps_samples=True) for rank in range(ranks))
+        return [self._load_here(number, batching) for batching in batchings]
+
+    def _load_here(self, number: int, batching: Batching) -> Step:
+        fetcher = copy(self.fetcher)
+        fetcher.batching = batching
+        return next(Reader.map(fetcher, [self._position(number)], Workers()))
 
     def set_epoch(self, epoch: int) -> None:
         self.round_index = epoch

@@ -10,6 +10,7 @@ from pimm.datasets.collate import is_cloud
 from pimm.datasets.loading.batches import MicroBatch, Packing
 from pimm.datasets.loading.budget import cut, measured
 from pimm.datasets.loading.feed import Batching
+from pimm.datasets.loading.order import split_evenly
 from pimm.datasets.mix import merge_pairs
 from pimm.utils.packed import BatchLayout
 
@@ -18,34 +19,55 @@ def join(batching: Batching, ids: Sequence[Any], samples: Sequence[Any], is_mixe
     """Under packing, `ids` and `samples` hold a list for each pack. The pairs that `is_mixed` merges stay together."""
     if batching.packing:
         return _join_packs(batching, batching.packing, ids, samples)
-    kept, runs = _kept(batching, samples), [slice(None)]
+    kept = _kept(batching, samples)
+    unit = 2 if is_mixed else 1
+    runs = [slice(0, len(samples))]
     if batching.budget is not None:
         samples, lengths = zip(*(measured(batching.collate, sample) for sample in samples), strict=True)
-        runs = cut(ids, lengths, batching.budget, not is_cloud(samples[0]), unit=1 + is_mixed)
+        runs = cut(ids, lengths, batching.budget, not is_cloud(samples[0]), unit)
     batches = []
-    for run in runs:
+    for run in _halved(runs, len(samples), batching.halvings, unit):
         data = batching.collate(list(samples[run]))
-        batches.append(MicroBatch(merge_pairs(data) if is_mixed else data, ids[run], len(ids[run]), kept and kept[run]))
+        if is_mixed:
+            data = merge_pairs(data)
+        batches.append(MicroBatch(data, ids[run], len(ids[run]), kept and kept[run]))
     return batches
 
 
 def _join_packs(
     batching: Batching, packing: Packing, pack_ids: Sequence[Any], packs: Sequence[Any]
 ) -> list[MicroBatch]:
-    ids, samples = ([own for pack in lists for own in pack] for lists in (pack_ids, packs))
-    numbers = [number for number, pack in enumerate(packs) for _ in pack]
-    kept, runs = _kept(batching, samples), [slice(0, None)]
+    ids = [sample_id for pack in pack_ids for sample_id in pack]
+    samples = [sample for pack in packs for sample in pack]
+    pack_numbers = [number for number, pack in enumerate(packs) for _ in pack]
+    kept = _kept(batching, samples)
+    runs = [slice(0, len(samples))]
     if batching.budget is not None:
         runs = cut(ids, [packing.length(sample) for sample in samples], batching.budget, is_padded=False)
     batches = []
-    for run in runs:
-        groups = [list(group) for _, group in groupby(range(len(ids))[run], numbers.__getitem__)]
-        data = packing.collate(*([[values[at] for at in group] for group in groups] for values in (samples, ids)))
-        goes_on = run.start and numbers[run.start - 1] == numbers[run.start]
-        if goes_on and isinstance(data, dict) and isinstance(layout := data.get("layout"), BatchLayout):
+    for run in _halved(runs, len(samples), batching.halvings):
+        groups = [list(group) for _, group in groupby(range(len(ids))[run], pack_numbers.__getitem__)]
+        data = packing.collate(
+            [[samples[place] for place in group] for group in groups],
+            [[ids[place] for place in group] for group in groups],
+        )
+        continues_pack = run.start > 0 and pack_numbers[run.start - 1] == pack_numbers[run.start]
+        if continues_pack and isinstance(data, dict) and isinstance(layout := data.get("layout"), BatchLayout):
             data["layout"] = replace(layout, packs=layout.packs - 1)  # A pack counts where it begins.
         batches.append(MicroBatch(data, ids[run], len(ids[run]), kept and kept[run]))
     return batches
+
+
+def _halved(runs: list[slice], size: int, halvings: int, unit: int = 1) -> list[slice]:
+    """Each run of range(size), cut into up to 2**halvings runs of whole units."""
+    if not halvings:
+        return runs
+    pieces = []
+    for run in runs:
+        places = range(size)[run]
+        shares = (split_evenly(len(places), 2**halvings, part, unit) for part in range(2**halvings))
+        pieces += [slice(places.start + share.start, places.start + share.stop) for share in shares if share]
+    return pieces
 
 
 def _kept(batching: Batching, samples: Sequence[Any]) -> list[Any] | None:

@@ -6,7 +6,7 @@ from typing import Any
 from pimm.datasets import tally
 from pimm.datasets.protocol import sample_name
 from pimm.utils.errors import BadFileError, ConfigError, SampleError, format_error, raise_storage_error
-from pimm.utils.seeding import derive_seed, seed_at, seed_host
+from pimm.utils.seeding import derive_seed, draws_random, seed_at, seed_host
 
 BAD_SAMPLES = "bad_samples"
 _loading: list[Any] = []  # The dataset and the index of the sample that this process is loading.
@@ -42,19 +42,25 @@ class SampleLoader:
         self, indices: Sequence[int], base: int, positions: Sequence[int], replace: bool = True
     ) -> tuple[list[int], list[Any]]:
         """The indices that were loaded, and their samples. A bad one is replaced or, without `replace`, left out."""
-        seeds = (seed_at(base, position) for position in positions)
+        loaded_indices = []
+        samples = []
+        is_seeded = draws_random(self.dataset) or self.admit is not None
         try:
-            loaded = [self._load(index, seed, replace) for index, seed in zip(indices, seeds, strict=True)]
+            for index, position in zip(indices, positions, strict=True):
+                if loaded := self._load(index, seed_at(base, position), replace, is_seeded):
+                    loaded_indices.append(loaded[0])
+                    samples.append(loaded[1])
         finally:
             _loading.clear()
-        return [pair[0] for pair in loaded if pair], [pair[1] for pair in loaded if pair]
+        return loaded_indices, samples
 
-    def _load(self, index: int, seed: int, replace: bool) -> tuple[int, Any] | None:
+    def _load(self, index: int, seed: int, replace: bool, is_seeded: bool) -> tuple[int, Any] | None:
         tried = {index}
         failed: set[str] = set()
         while True:
             _loading[:] = self.dataset, index
-            seed_host(seed)
+            if is_seeded:
+                seed_host(seed)
             try:
                 sample = self.dataset[index]
                 return index, sample if self.admit is None else self.admit(index, sample)

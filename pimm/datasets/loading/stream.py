@@ -1,4 +1,4 @@
-"""The feed of an iterable dataset, which has one reader per rank and splits itself over ranks.
+"""The feed of an iterable dataset, which has one reader per rank.
 
 Each step travels with the stream's state just after it, so reading ahead never runs ahead of a checkpoint.
 """
@@ -17,7 +17,8 @@ from pimm.datasets.loading.batches import MicroBatch, Step, Stream
 from pimm.datasets.loading.feed import Batching, IteratorFeed
 from pimm.datasets.loading.joining import join
 from pimm.datasets.loading.samples import report_bad_sample
-from pimm.datasets.loading.workers import Reader
+from pimm.datasets.loading.stream_probe import copy_or_none, repeats_on_ranks
+from pimm.datasets.loading.workers import Reader, Workers
 from pimm.datasets.mix import is_mixed
 from pimm.datasets.protocol import has_state
 from pimm.utils.errors import ConfigError
@@ -45,12 +46,17 @@ def check_length(stream: Any, planned: int | None) -> None:
 
 
 class SeededStream:
-    """The `Stream` of a user's dataset: restored through its `state_dict`, or else read again and discarded."""
+    """The `Stream` of a user's dataset: restored through its `state_dict`, or else read again and discarded.
 
-    def __init__(self, dataset: Any, seed: int, rank: int = 0, max_bad_samples: int = 0) -> None:
+    A dataset is expected to split itself over the ranks. For one that does not, `readers` is their number: then all
+    read the same samples under the same seeds, and each keeps every `readers`-th.
+    """
+
+    def __init__(self, dataset: Any, seed: int, rank: int = 0, max_bad_samples: int = 0, readers: int = 1) -> None:
         self.dataset = dataset
         self.seed = seed
         self.rank = rank
+        self.readers = readers
         self.max_bad_samples = max_bad_samples
         self.is_stateful = has_state(dataset)
         #: The pass that the next `load_state_dict` lands in.
@@ -64,13 +70,15 @@ class SeededStream:
             self.dataset.set_epoch(pass_index)
 
     def read(self, epoch: int) -> Iterator[tuple[Any, Any]]:
-        restored, self._restored = dict(self._restored or {"read": 0}), None
-        base = derive_seed(self.seed, "stream", epoch, self.rank)
+        restored = dict(self._restored or {"read": 0})
+        self._restored = None
+        base = derive_seed(self.seed, "stream", epoch, self.rank if self.readers == 1 else 0)
         if restored["read"] and "dataset" in restored:  # `set_epoch` might rewind it.
             seed_host(derive_seed(self.seed, "stream", epoch))
         else:
             self._begin_pass(epoch)
-        iterator, failures = iter(self.dataset), 0
+        iterator = iter(self.dataset)
+        failures = 0
         self._read = restored["read"] if self.is_stateful else 0
         while True:
             ordinal = self._read
@@ -86,13 +94,15 @@ class SeededStream:
                     report_bad_sample(f"{ordinal} of rank {self.rank}'s stream", error, allowed)
                 continue
             if sample is _END and ordinal == 0 and restored.pop("dataset", None) is not None:
-                self._restored, self._read = None, 0  # The restored state was that of the end of the last pass.
+                self._read = 0  # The restored state was that of the end of the last pass.
                 yield from self.read(epoch)
                 return
             if sample is _END:
                 self._read = 0
                 return
-            if ordinal >= restored["read"]:
+            if self.readers > 1 and ordinal % self.readers != self.rank:
+                tally.collect()  # Another rank counts them.
+            elif ordinal >= restored["read"]:
                 yield (sample.get("__key__", ordinal) if isinstance(sample, dict) else ordinal), sample
             elif ordinal == restored["read"] - 1:
                 tally.collect()  # Counted when they were first read.
@@ -114,8 +124,11 @@ class StepProducer:
     """Cuts a stream into steps, pass after pass. Yields (step, position after it); an empty step ends a pass."""
 
     def __init__(self, dataset: Any, batching: Batching) -> None:
-        self.batching, rank = batching, batching.ranks.rank
-        self.source = SeededStream(dataset, batching.seed, rank, batching.max_bad_samples)
+        self.batching = batching
+        rank = batching.ranks.rank
+        is_unsplit = batching.splits_streams and repeats_on_ranks(dataset, batching.seed, batching.ranks)
+        readers = batching.ranks.size if is_unsplit else 1
+        self.source = SeededStream(dataset, batching.seed, rank, batching.max_bad_samples, readers)
         self.stream: Stream = batching.packing.stream(self.source, rank) if batching.packing else self.source
         self._sought: Position | None = None
 
@@ -167,7 +180,7 @@ class StepProducer:
 
 
 class StreamLoader(IteratorFeed):
-    """A dataset's `__len__`, if it has one, is the number of samples that it yields on this rank."""
+    """A dataset's `__len__`, if it has one, is the number of samples that it yields in this process."""
 
     def __init__(self, dataset: Any, batching: Batching) -> None:
         if batching.mix_prob and batching.per_rank % 2 and batching.ranks.size * batching.accumulation > 1:
@@ -178,7 +191,8 @@ class StreamLoader(IteratorFeed):
         self.producer = StepProducer(dataset, batching)
         self._length = len(dataset) if isinstance(dataset, Sized) else None
         if self._length is not None and batching.packing is None:
-            steps = max(self._length // (batching.per_rank * batching.accumulation), 1)
+            share = self._length // self.producer.source.readers
+            steps = max(share // (batching.per_rank * batching.accumulation), 1)
             self.steps_per_epoch = batching.ranks.fewest(steps) * batching.passes
         #: After the last step given out, and before it.
         self.position = self._before = start_of_pass(0)
@@ -232,6 +246,14 @@ class StreamLoader(IteratorFeed):
                 return
             yield from (batch.data for batch in step.micro_batches)
 
+    def reload(self, halvings: int) -> list[MicroBatch] | None:
+        """From a copy of the dataset. One without a state is read again from the start of the pass."""
+        if (producer := copy_or_none(self.producer)) is None:
+            return None
+        producer.batching = replace(self.batching, halvings=halvings)
+        step, _ = next(Reader.produce(partial(producer, deepcopy(self._before)), Workers()))
+        return step.micro_batches
+
     def keep_samples(self) -> None:
         self.producer.batching = replace(self.batching, keeps_samples=True)
 
@@ -250,11 +272,17 @@ class StreamLoader(IteratorFeed):
             logger.info(f"data.train has no state_dict, so it is fast-forwarded through {state['step']} steps.")
 
     def signature(self) -> dict[str, Any]:
-        return {"data_ranks": self.batching.ranks.size, **self.batching.signature()}
+        signature = {"data_ranks": self.batching.ranks.size, **self.batching.signature()}
+        if self.producer.source.readers > 1:
+            signature["stream_readers"] = self.producer.source.readers
+        return signature
 
     def describe(self) -> str:
         size = self.batching.batch_size * self.batching.accumulation
-        return f"a stream, {size} {'packs' if self.batching.packing else 'samples'} a step"
+        text = f"a stream, {size} {'packs' if self.batching.packing else 'samples'} a step"
+        if self.producer.source.readers > 1:
+            text += ". It gives every rank the same samples, so each reads them all and keeps its share"
+        return text
 
     def close(self) -> None:
         super().close()

@@ -4,7 +4,6 @@ A collate may define any of the methods of the protocols here. Without them, poi
 recognised.
 """
 
-import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +16,7 @@ from pimm.datasets.builder import COLLATES
 from pimm.datasets.collate import Collate, collate_fn, is_offset_key, natural_length
 from pimm.datasets.packing.settings import PackingSettings
 from pimm.utils.errors import ConfigError
+from pimm.utils.importing import resolve_name
 from pimm.utils.packed import BatchLayout
 
 
@@ -185,7 +185,7 @@ def _length_by_name(name: str, sample: Any, keys: list[Any]) -> int:
     if name in keys:
         return len(sample[name]) if np.ndim(sample[name]) else int(sample[name])
     try:
-        function = pkgutil.resolve_name(name)  # How a run's config.py spells a function.
+        function = resolve_name(name)  # How a run's config.py spells a function.
     except (ImportError, AttributeError, ValueError):
         function = None
     if not callable(function):

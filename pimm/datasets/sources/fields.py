@@ -1,6 +1,5 @@
 """Builds a sample from the parts of a WebDataset sample, by a map from its fields to those parts."""
 
-import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from pimm.datasets.builder import SAMPLE_TYPES
 from pimm.datasets.sources.decoding import IMAGE_EXTENSIONS, Limits, decode_part, is_pickle
 from pimm.utils.arguments import argument_problems
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.importing import resolve_name
 
 _ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 _OPTIONAL = {"ConversationSample": ("images",), "VQASample": ("image",)}
@@ -28,7 +28,9 @@ def resolve_sample_type(kind: Any) -> Any:
     if not isinstance(kind, str):
         return kind
     try:
-        return SAMPLE_TYPES.get(kind) or pkgutil.resolve_name(kind if "." in kind else "")
+        return SAMPLE_TYPES.get(kind) or resolve_name(kind if "." in kind else "")
+    except ConfigError:
+        raise
     except (ImportError, AttributeError, ValueError):
         hint = suggest(kind, SAMPLE_TYPES.module_dict)
         raise ConfigError(

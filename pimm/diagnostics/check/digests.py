@@ -1,67 +1,40 @@
 """Short digests of batches and of what objects remember, by which two runs are compared."""
 
-import zlib
-from collections import deque
-from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from pimm.checkpoint.format import digest
-from pimm.engines.hooks.default import HookBase
-from pimm.engines.loop.hook_runner import overrides
+from pimm.engines.hooks.default import HookBase, overrides
+from pimm.engines.train import Trainer
 from pimm.utils import torch_compat
 from pimm.utils.arguments import is_builtin
+from pimm.utils.digest import content_digest
 
-_DEPTH = 6
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_LIBRARIES = ("pimm", "torch", "builtins", "logging", "threading", "mmengine", "wandb", "_io")
 
 
 def fingerprint(value: Any) -> int:
     """Equal for equal content. Parts of the trainer, and objects that show no content, count by their type alone."""
-    return zlib.crc32(repr(_content(value, _DEPTH)).encode("utf-8", "backslashreplace"))
+    return content_digest(value, _is_opaque)
 
 
-def _content(value: Any, depth: int) -> Any:
-    if value is None or isinstance(value, bool | int | float | complex | str | bytes | np.generic):
-        return value
-    if isinstance(value, torch.Tensor):
-        return digest(value.to_local() if hasattr(value, "to_local") else value, "")
-    if isinstance(value, np.ndarray) and value.dtype.kind != "O":
-        return value.shape, zlib.crc32(value.tobytes())
-    if isinstance(value, torch.Generator):
-        return _content(value.get_state(), 0)
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if depth == 0 or isinstance(value, type | HookBase):
-        return None
-    if isinstance(value, torch.nn.Module):
-        value = value.state_dict()
-    elif hasattr(value, "getstate"):  # random.Random
-        value = value.getstate()
-    elif hasattr(value, "__dataclass_fields__") or _is_plain_object(value):
-        value = getattr(value, "__dict__", None)
-    if isinstance(value, Mapping):
-        return [(str(key), _content(child, depth - 1)) for key, child in value.items()]
-    if isinstance(value, list | tuple | deque | set | frozenset):
-        items = [_content(child, depth - 1) for child in value]
-        return sorted(items, key=repr) if isinstance(value, set | frozenset) else items
-    return type(value).__name__
+def _is_opaque(value: Any) -> bool:
+    """Anything but a dataclass or a small class of the user's, such as a running mean."""
+    if isinstance(value, HookBase | Trainer):
+        return True
+    if is_dataclass(value):
+        return False
+    is_from_library = type(value).__module__.partition(".")[0] in _LIBRARIES
+    return is_from_library or callable(value) or hasattr(value, "__getitem__")
 
 
-def _is_plain_object(value: Any) -> bool:
-    """A small class of the user's, such as a running mean."""
-    library = type(value).__module__.partition(".")[0]
-    is_known = library in ("pimm", "torch", "builtins", "logging", "threading", "mmengine", "wandb", "_io")
-    return not (is_known or callable(value) or hasattr(value, "comm_info") or hasattr(value, "__getitem__"))
-
-
-def memory_of(trainer: Any) -> dict[tuple[str, str], int]:
+def memory_of(trainer: Trainer) -> dict[tuple[str, str], int]:
     """A digest for each (owner, attribute) of the hooks and of the model's modules."""
     digests = {}
-    for identity, hook in trainer.calls.hooks.items():
+    for identity, hook in trainer.hook_runner.hooks.items():
         owner = f"the hook {identity}"
         if is_builtin(type(hook)):
             if overrides(hook, "state_dict"):

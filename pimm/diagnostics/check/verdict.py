@@ -15,12 +15,12 @@ from typing import Any
 
 from pimm.checkpoint.weights import find_checkpoint
 from pimm.config import Config
-from pimm.config.check import config_problems
+from pimm.config.check import config_problems, unwritten_problems
 from pimm.config.load import load_config, read_config
 from pimm.diagnostics.check.runs import ShortRun
 from pimm.engines.build.preflight import component_problems
 from pimm.engines.defaults import default_setup, pick_device
-from pimm.engines.hooks.builder import HOOKS, constructor_cfg
+from pimm.engines.hooks.builder import build_hook
 from pimm.engines.run.folder import nearest_existing
 from pimm.engines.run.remote import run_dir_of
 from pimm.utils import comm
@@ -30,14 +30,14 @@ from pimm.utils.fs import as_path
 logger = logging.getLogger("pimm")
 
 
-def checked_config(path: str, options: Mapping[str, Any]) -> Config:
+def checked_config(path: str, options: Mapping[str, Any], trust_code: bool = False) -> Config:
     """The config, or a `ConfigError` with every mistake that shows without training."""
-    cfg, problems = read_config(path, options)
-    problems += config_problems(cfg) + component_problems(cfg, tests=True)
+    cfg, problems = read_config(path, options, trust_code)
+    problems += [*config_problems(cfg), *unwritten_problems(cfg), *component_problems(cfg, tests=True)]
     for index, entry in enumerate(cfg.hooks if isinstance(cfg.hooks, list | tuple) else ()):
         if isinstance(entry, Mapping) and not any(problem.startswith(f"hooks[{index}]") for problem in problems):
             try:
-                HOOKS.build(constructor_cfg(entry), where=f"hooks[{index}]")
+                build_hook(entry, index)
             except ConfigError as error:
                 problems.append(str(error))
     if not problems:
@@ -67,9 +67,10 @@ def _scratch_folder() -> Iterator[Path]:
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        known, message = len(seen), record.getMessage()
+        message = record.getMessage()
+        was_seen = message in seen
         seen.add(message)
-        return len(seen) > known
+        return not was_seen
 
     logger.addFilter(is_new)
     try:
@@ -80,23 +81,23 @@ def _scratch_folder() -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def try_config(path: str, options: Mapping[str, Any]) -> tuple[ShortRun, list[str]]:
+def try_config(path: str, options: Mapping[str, Any], trust_code: bool = False) -> tuple[ShortRun, list[str]]:
     """The straight run, and a sentence for each problem. All ranks call this together."""
     with _scratch_folder() as folder:
-        cfg = checked_config(path, options)
-        quiet = dict(seed=cfg.seed, resume=False, overwrite=False, test_only=False, use_wandb=False, enable_wandb=False)
+        cfg = checked_config(path, options, trust_code)
+        quiet = dict.fromkeys(("resume", "overwrite", "test_only", "use_wandb", "enable_wandb"), False)
 
         def config(name: str, **changes: Any) -> Config:
-            own = load_config(path, {**options, **quiet, "save_path": str(folder / name)})
-            own.update(changes)
-            return own
+            short = load_config(path, {**options, "save_path": str(folder / name)}, trust_code)
+            short.update(quiet, seed=cfg.seed, save_checkpoints=True, **changes)
+            return short
 
         straight = ShortRun(config("first"))
         again = ShortRun(config("second"), rehearses=True)
         saved = find_checkpoint(folder / "first" / "model" / f"step_{min(straight.saved_step, straight.steps)}.pth")
         resumed = ShortRun(config("first", resume=True, weight=str(saved)))
         problems = again.problems + list(_differences(straight, again, resumed, pick_device(cfg).type == "cpu"))
-        return straight, list(dict.fromkeys(problem for own in comm.all_gather(problems) for problem in own))
+        return straight, list(dict.fromkeys(problem for of_rank in comm.all_gather(problems) for problem in of_rank))
 
 
 def _differences(straight: ShortRun, again: ShortRun, resumed: ShortRun, is_exact: bool) -> Iterator[str]:

@@ -37,11 +37,11 @@ class SeenSample:
 def samples_of(parts: Sequence[Step]) -> list[SeenSample]:
     """In the order of the global batch. `parts` has each rank's part of the step."""
     samples = [
-        SeenSample(own, rank, number, content, batch.uncollated is None)
+        SeenSample(name, rank, number, content, batch.uncollated is None)
         for rank, part in enumerate(parts)
         for number, batch in enumerate(part.micro_batches)
         if batch.samples
-        for own, content in _separated(batch)
+        for name, content in _separated(batch)
     ]
     return sorted(samples, key=lambda sample: sample.micro_batch)
 
@@ -53,7 +53,7 @@ def _separated(batch: MicroBatch) -> list[tuple[Any, Any]]:
         return list(zip(ids, batch.uncollated, strict=True))
     if not isinstance(batch.data, Mapping) or count_samples(batch.data) != len(ids):
         return [(ids, batch.data)]
-    return [(own, _row(batch.data, place, len(ids))) for place, own in enumerate(ids)]
+    return [(name, _row(batch.data, place, len(ids))) for place, name in enumerate(ids)]
 
 
 def _row(batch: Mapping[str, Any], place: int, size: int) -> dict[str, Any]:
@@ -68,29 +68,31 @@ def _row(batch: Mapping[str, Any], place: int, size: int) -> dict[str, Any]:
 
 def read_to(trainer: Trainer, number: int, checkpoint: AnyPath | None) -> Step:
     """This rank's part of a step of a feed that cannot seek, read on from `checkpoint`. All ranks call this."""
-    feed, state = trainer.feed, trainer.state
+    feed = trainer.feed
+    progress = trainer.progress
     feed.keep_samples()
     if checkpoint is not None:
         resume = Resume(checkpoint, trainer.cfg.allow_pickle)
-        resume.read(trainer.module, feed.steps_per_epoch)
-        trainer.checkpointer.restore(resume.content, ["progress", "loader"])
+        resume.read(trainer.module, trainer.parallel.data, feed.steps_per_epoch)
+        progress.load_state_dict(resume.state)
+        feed.load_state_dict(resume.state["loader"])
     if trainer.is_main:
         start = "its start" if checkpoint is None else f"where {checkpoint} left it"
-        logger.info(f"This data has no index to seek in. Reading {number - state.global_step:,} steps from {start}.")
+        logger.info(f"This data has no index to seek in. Reading {number - progress.global_step:,} steps from {start}.")
 
     def remaining() -> Iterator[Step]:
-        while not state.is_done():
-            with closing(feed.steps(state.rounds_done, state.steps_in_round)) as steps:
+        while progress.has_steps_left():
+            with closing(feed.steps(progress.rounds_done, progress.steps_in_round)) as steps:
                 for step in steps:
-                    state.count_step(step.samples, is_skipped=False)
+                    progress.count_step(step.samples, is_skipped=False)
                     yield step
-            if not state.steps_in_round:
+            if not progress.steps_in_round:
                 return
-            state.close_round(is_whole=True)
+            progress.close_round(is_whole=True)
 
-    state.stop_reason = None
-    if (step := next(itertools.islice(remaining(), number - state.global_step - 1, None), None)) is None:
-        raise ConfigError(f"--step {number} is beyond the run, whose data ends after step {state.global_step}.")
+    progress.stop_reason = None
+    if (step := next(itertools.islice(remaining(), number - progress.global_step - 1, None), None)) is None:
+        raise ConfigError(f"--step {number} is beyond the run, whose data ends after step {progress.global_step}.")
     return step
 
 

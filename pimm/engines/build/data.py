@@ -1,13 +1,21 @@
 """Builds the datasets and the loaders that a config's `data` describes."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Generator, Iterable, Mapping, Sized
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from pimm.config import Config
+from pimm.datasets.loading.batches import Step
+from pimm.datasets.loading.budget import with_equal_passes
+from pimm.datasets.loading.custom import CustomFeed
+from pimm.engines.loop.progress import Progress
+from pimm.engines.loop.usage import check_custom_loader
+from pimm.utils.watchdog import PhaseTimer
 from pimm.datasets.builder import DATASETS
-from pimm.datasets.collate import build_collate
+from pimm.datasets.collate import Collate, build_collate, collate_fn
 from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.datasets.loading.feed import Batching, Feed
 from pimm.datasets.loading.indexed import TrainLoader
@@ -24,7 +32,7 @@ from pimm.utils.registry import located, type_name
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
 
 
-def dataset_of(cfg: Any, name: str, module: torch.nn.Module | None) -> Any:
+def dataset_of(cfg: Config, name: str, module: torch.nn.Module | None) -> Any:
     """The dataset `cfg.data[name]`, built under a seed of its own that all ranks share."""
     entry = cfg.data.get(name)
     if not isinstance(entry, Mapping):
@@ -44,7 +52,7 @@ def dataset_of(cfg: Any, name: str, module: torch.nn.Module | None) -> Any:
     return dataset
 
 
-def batching_of(cfg: Any, parallel: Parallel) -> Batching:
+def batching_of(cfg: Config, parallel: Parallel) -> Batching:
     """All of it that does not depend on the dataset."""
     return Batching(
         batch_size=cfg.batch_size,
@@ -60,19 +68,61 @@ def batching_of(cfg: Any, parallel: Parallel) -> Batching:
     )
 
 
-def train_loader_of(cfg: Any, dataset: Any, parallel: Parallel) -> Feed:
+def train_loader_of(cfg: Config, dataset: Any, parallel: Parallel, splits_streams: bool = True) -> Feed:
+    """The feed of `dataset`, with the config's collate, packing and replay."""
     collate = build_collate(cfg.data.get("collate"), dataset)
-    replay, slots = cfg.data.get("replay"), cfg.batch_size * cfg.gradient_accumulation_steps
-    if replay is not None:
-        replay = ReplaySettings.of(replay, cfg.batch_size, parallel.data_size)
+    replay = None
+    slots = cfg.batch_size * cfg.gradient_accumulation_steps
+    if cfg.data.get("replay") is not None:
+        replay = ReplaySettings.of(cfg.data.replay, cfg.batch_size, parallel.data_size)
         slots = cfg.batch_size // replay.concat_size
-    batching = replace(batching_of(cfg, parallel), collate=collate, packing=_packing_of(cfg, dataset, collate, slots))
+    packing = _packing_of(cfg, dataset, collate, slots)
+    batching = replace(batching_of(cfg, parallel), collate=collate, packing=packing, splits_streams=splits_streams)
     if replay is not None:
         return ReplayFeed(dataset, batching, replay)
-    return (StreamLoader if is_stream(dataset) else TrainLoader)(dataset, batching)
+    if is_stream(dataset):
+        return StreamLoader(dataset, batching)
+    return TrainLoader(dataset, batching)
 
 
-def _packing_of(cfg: Any, dataset: Any, collate: Any, packs_per_step: int) -> Any:
+def feed_of(loader: Feed | Iterable[Any], cfg: Config, parallel: Parallel, trainer_class: type) -> tuple[Feed, Any]:
+    """The feed that reads what `build_train_loader` returned, and the `train_loader` that hooks see."""
+    if isinstance(loader, Feed):
+        feed = loader
+    else:
+        check_custom_loader(cfg, trainer_class)
+        feed = CustomFeed(loader, batching_of(cfg, parallel))
+    if feed.steps_per_epoch == 0:
+        raise ConfigError("The training loader is empty.")
+    if cfg.max_iter is None and not feed.is_bounded:
+        raise ConfigError(
+            "data.replay: how many copies this augment makes is not known. Set max_iter, or data.replay.copies."
+        )
+    # Its length must be the steps in a round, which is not always that of the user's loader.
+    has_same_length = feed.batching.accumulation == feed.batching.passes == 1
+    return feed, loader if has_same_length else feed
+
+
+def has_default_collate(feed: Feed) -> bool:
+    return not isinstance(feed, CustomFeed) and feed.batching.collate is collate_fn
+
+
+def steps_of(feed: Feed, progress: Progress, timer: PhaseTimer) -> Generator[Step, None, None]:
+    """The rest of the current round's steps, as long as the run goes on. The wait for each is timed as loading."""
+    steps = feed.steps(progress.round_index, progress.steps_in_round)
+    if feed.batching.budget is not None:
+        steps = with_equal_passes(steps)
+    with closing(steps):
+        while progress.has_steps_left():
+            timer.switch("loading")
+            step = next(steps, None)
+            if step is None:
+                break
+            yield step
+    timer.switch("logging")
+
+
+def _packing_of(cfg: Config, dataset: Any, collate: Collate, packs_per_step: int) -> Any:
     if cfg.data.get("packing") is None:
         return None
     if cfg.mix_prob:
@@ -93,13 +143,13 @@ def _packing_of(cfg: Any, dataset: Any, collate: Any, packs_per_step: int) -> An
 
 
 def eval_loader_of(
-    cfg: Any, dataset: Any, batch_size: int, max_samples: int | None = None, ranks: DataRanks | None = None
+    cfg: Config, dataset: Any, batch_size: int, max_samples: int | None = None, ranks: DataRanks | None = None
 ) -> EvalLoader:
     collate = unpacked_collate_of(cfg, build_collate(cfg.data.get("collate"), dataset))
     return EvalLoader(dataset, batch_size, cfg.num_worker_per_gpu, collate, cfg.seed, max_samples, ranks)
 
 
-def unpacked_collate_of(cfg: Any, collate: Any) -> Any:
+def unpacked_collate_of(cfg: Config, collate: Collate) -> Any:
     """The collate that gives the model its usual batches, also where training packs them."""
     if cfg.data.get("packing") is None:
         return collate

@@ -1,67 +1,102 @@
-"""Finds mistakes before training starts: in the config's components."""
+"""Finds the mistakes in a config's components, without building any."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pimm.config import Config
+from pimm.config.runtime import KEYS
 from pimm.datasets.builder import COLLATES, DATASETS, TRANSFORMS
 from pimm.datasets.replay.settings import replay_problems
 from pimm.engines.hooks.builder import HOOKS, constructor_cfg
 from pimm.engines.hooks.default import HookBase
 from pimm.engines.test import TESTERS
+from pimm.engines.train import TRAINERS
 from pimm.models.builder import LOSSES, MODELS
+from pimm.optim.optimizers import optimizer_problems
+from pimm.optim.schedulers import scheduler_problems
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import ConfigError
-from pimm.optim.optimizers import OPTIMIZERS
 from pimm.utils.registry import Registry
-from pimm.optim.schedulers import SCHEDULERS
 
-_OUR_TRAINERS = ("DefaultTrainer", "Trainer", "MultiDatasetTrainer", "PartialSampledTrainer")
 _STAGES = ("collate", "packing", "replay")
 # Arguments of pimm's own classes that hold further components.
 _NESTED = {"transform": TRANSFORMS, "datasets": DATASETS, "backbone": MODELS, "criteria": LOSSES}
 
 
-def component_problems(cfg: Any, tests: bool = False) -> list[str]:
-    """Unknown types and arguments, found without building anything. `tests` includes what `pimm test` would build."""
+def component_problems(cfg: Config, tests: bool = False) -> list[str]:
+    """Unknown types and arguments. `tests` includes what `pimm test` would build."""
     problems: list[str] = []
-    # An entry that is missing, or is no dict, is `config_problems`' to report.
-    train, data, model, optimizer, scheduler = (
-        value if isinstance(value := cfg.get(key), Mapping) else None
-        for key in ("train", "data", "model", "optimizer", "scheduler")
-    )
-    if (train or {}).get("type") in _OUR_TRAINERS:  # Another trainer may read these in its own way.
-        problems += [] if model is None else _walk(MODELS, model, "model")
-        for name, entry in (data or {}).items():
-            is_used = name == "train" or (name == "val" and cfg.evaluate) or (name == "test" and tests)
-            is_overridden = any(key.startswith(f"data.{name}.") for key in cfg._cli_options)
-            if isinstance(entry, Mapping) and (is_used or (is_overridden and name not in _STAGES and "type" in entry)):
-                problems += _walk(DATASETS, entry, f"data.{name}")
-            if isinstance(entry, Mapping) and name == "collate":
-                problems += COLLATES.call_problems(entry, "data.collate")
-            if isinstance(entry, Mapping) and name == "replay":
-                problems += replay_problems(entry)
-        problems += [] if optimizer is None else OPTIMIZERS.problems(optimizer, "optimizer", ["params"])
-        if scheduler is not None:
-            arguments = {key: scheduler[key] for key in scheduler if key != "total_steps"}
-            problems += SCHEDULERS.problems(arguments, "scheduler", ["optimizer", "total_steps"])
-    if isinstance(cfg.test, Mapping) and (tests or any(key.split(".")[0] == "test" for key in cfg._cli_options)):
+    if _names_builtin(TRAINERS, cfg.train):  # Another trainer may read these in its own way.
+        problems += _model_problems(cfg)
+        problems += _data_problems(cfg, tests)
+        problems += _optimization_problems(cfg)
+    if _is_given(cfg, "test") and (tests or _is_overridden(cfg, "test")):
         problems += TESTERS.problems(cfg.test, "test", ["cfg", "model"])
-    for index, entry in enumerate(cfg.hooks if isinstance(cfg.hooks, list | tuple) else ()):
-        if not isinstance(entry, HookBase):
-            problems += HOOKS.problems(constructor_cfg(entry), f"hooks[{index}]")
+    problems += _hook_problems(cfg)
     return problems
 
 
-def _walk(registry: Registry, entry: Any, where: str) -> Iterator[str]:
-    yield from registry.problems(entry, where)
-    try:
-        if not is_builtin(registry.resolve(entry.get("type"))):
-            return
-    except ConfigError:
+def _is_given(cfg: Config, key: str) -> bool:
+    """A key that is missing, or of the wrong kind, is for `config_problems` to report."""
+    return cfg.get(key) is not None and KEYS[key].kind.accepts(cfg[key])
+
+
+def _is_overridden(cfg: Config, key: str) -> bool:
+    return any(f"{option}.".startswith(f"{key}.") for option in cfg._cli_options)
+
+
+def _model_problems(cfg: Config) -> Iterator[str]:
+    if _is_given(cfg, "model"):
+        yield from _nested_problems(MODELS, cfg.model, "model")
+
+
+def _data_problems(cfg: Config, tests: bool) -> Iterator[str]:
+    if not _is_given(cfg, "data"):
         return
-    for key, inner in _NESTED.items():
+    is_used = {"train": True, "val": cfg.evaluate, "test": tests}
+    for name, entry in cfg.data.items():
+        if not isinstance(entry, Mapping):
+            continue
+        is_dataset = name not in _STAGES and "type" in entry
+        if name == "collate":
+            yield from COLLATES.call_problems(entry, "data.collate")
+        elif name == "replay":
+            yield from replay_problems(entry)
+        elif is_used.get(name) or (is_dataset and _is_overridden(cfg, f"data.{name}")):
+            yield from _nested_problems(DATASETS, entry, f"data.{name}")
+
+
+def _optimization_problems(cfg: Config) -> Iterator[str]:
+    if _is_given(cfg, "optimizer"):
+        yield from optimizer_problems(cfg.optimizer)
+    if _is_given(cfg, "scheduler"):
+        yield from scheduler_problems(cfg.scheduler)
+
+
+def _hook_problems(cfg: Config) -> Iterator[str]:
+    if not _is_given(cfg, "hooks"):
+        return
+    for index, entry in enumerate(cfg.hooks):
+        if not isinstance(entry, HookBase):
+            yield from HOOKS.problems(constructor_cfg(entry), f"hooks[{index}]")
+
+
+def _nested_problems(registry: Registry, entry: Mapping[str, Any], where: str) -> Iterator[str]:
+    yield from registry.problems(entry, where)
+    if not _names_builtin(registry, entry):
+        return
+    for key, inner_registry in _NESTED.items():
         value = entry.get(key)
-        items = [(f"[{i}]", item) for i, item in enumerate(value)] if isinstance(value, list | tuple) else [("", value)]
-        for suffix, item in items:
-            if isinstance(item, Mapping):
-                yield from _walk(inner, item, f"{where}.{key}{suffix}")
+        children = {f"{where}.{key}": value}
+        if isinstance(value, list | tuple):
+            children = {f"{where}.{key}[{index}]": child for index, child in enumerate(value)}
+        for place, child in children.items():
+            if isinstance(child, Mapping):
+                yield from _nested_problems(inner_registry, child, place)
+
+
+def _names_builtin(registry: Registry, entry: object) -> bool:
+    try:
+        return isinstance(entry, Mapping) and is_builtin(registry.resolve(entry.get("type")))
+    except ConfigError:
+        return False

@@ -1,8 +1,9 @@
 """The registry of hooks, and the checks on a list of them."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from inspect import isfunction
+from types import CodeType
 from typing import Any
 
 from pimm.engines.hooks.adopted import adopt_hook, is_foreign_hook
@@ -10,8 +11,6 @@ from pimm.engines.hooks.default import PHASES, HookBase
 from pimm.utils.arguments import is_builtin, parameters
 from pimm.utils.errors import ConfigError, closest
 from pimm.utils.registry import Registry
-
-logger = logging.getLogger("pimm")
 
 HOOKS = Registry("hooks", ["pimm.engines.hooks"])
 
@@ -35,18 +34,21 @@ def constructor_cfg(cfg: Any) -> Any:
 
 def build_hooks(cfg: Iterable[Any]) -> list[HookBase]:
     """Build each `dict(type=..., ...)` of the list. Hooks that are already built pass through."""
-    hooks = []
-    for index, entry in enumerate(cfg):
-        hook = entry if isinstance(entry, HookBase) else HOOKS.build(constructor_cfg(entry), where=f"hooks[{index}]")
-        if is_foreign_hook(hook):
-            hook = adopt_hook(hook)
-        if not isinstance(hook, HookBase):
-            raise ConfigError(f"hooks[{index}] ({type(hook).__name__}): must subclass pimm.HookBase.")
-        if isinstance(entry, Mapping) and entry.get("name") is not None:
-            hook.name = entry["name"]
-        _warn_of_near_misses(hook)
-        hooks.append(hook)
-    return hooks
+    return [build_hook(entry, index) for index, entry in enumerate(cfg)]
+
+
+def build_hook(entry: Any, index: int) -> HookBase:
+    """The hook of the config's `hooks[index]`."""
+    hook = entry if isinstance(entry, HookBase) else HOOKS.build(constructor_cfg(entry), where=f"hooks[{index}]")
+    if is_foreign_hook(hook):
+        hook = adopt_hook(hook)
+    if not isinstance(hook, HookBase):
+        raise ConfigError(f"hooks[{index}] ({type(hook).__name__}): must subclass pimm.HookBase.")
+    if isinstance(entry, Mapping) and entry.get("name") is not None:
+        hook.name = entry["name"]
+    if problem := _mistyped_phase(type(hook)):
+        raise ConfigError(f"hooks[{index}]: {problem}")
+    return hook
 
 
 def identities(hooks: Sequence[HookBase]) -> list[str]:
@@ -66,20 +68,32 @@ def identities(hooks: Sequence[HookBase]) -> list[str]:
     return result
 
 
-def _warn_of_near_misses(hook: HookBase) -> None:
+def _mistyped_phase(kind: type) -> str | None:
+    """The refusal of a method that looks like a phase, is none, and that no other method of the hook calls."""
     known = (*PHASES, "state_dict", "load_state_dict")
-    for cls in type(hook).__mro__:
-        if is_builtin(cls) or cls is object:
+    classes = [base for base in kind.__mro__[:-1] if not is_builtin(base)]
+    methods = {name: (base, value) for base in classes for name, value in vars(base).items() if callable(value)}
+    called = {name for _, method in methods.values() if isfunction(method) for name in _names_in(method.__code__)}
+    for name, (owner, _) in methods.items():
+        if name.startswith("_") or name in known or name in called:
             continue
-        for method, value in vars(cls).items():
-            if callable(value) and not method.startswith("_") and method not in known:
-                meant = closest(method, known, cutoff=0.85) or _phase_meant(method)
-                if meant or method.startswith(("on_", "before_", "after_")):
-                    hint = f"Did you mean {meant!r}?" if meant else f"The phases: {', '.join(PHASES)}."
-                    logger.warning(f"{cls.__name__}.{method} is not a phase, so it never runs. {hint}")
+        meant = closest(name, known, cutoff=0.85) or _phase_meant(name)
+        if meant or name.startswith(("on_", "before_", "after_")):
+            hint = f"Did you mean {meant!r}?" if meant else f"The phases: {', '.join(PHASES)}."
+            return f"{owner.__name__}.{name} is not a phase, so it never runs. {hint} Name a helper _{name}."
+    return None
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*map(_names_in, inner))
 
 
 def _phase_meant(method: str) -> str | None:
     words = method.split("_")
-    moment, unit = (next((table[word] for word in table if word in words), None) for table in (_MOMENTS, _UNITS))
-    return f"{moment}_{unit}" if f"{moment}_{unit}" in PHASES and words[0] in ("on", "before", "after") else None
+    if words[0] not in ("on", "before", "after"):
+        return None
+    moment = next((ours for theirs, ours in _MOMENTS.items() if theirs in words), None)
+    unit = next((ours for theirs, ours in _UNITS.items() if theirs in words), None)
+    phase = f"{moment}_{unit}"
+    return phase if phase in PHASES else None

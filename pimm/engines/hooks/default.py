@@ -17,6 +17,13 @@ PHASES = (
     "after_train",
     "close",
 )
+STEP_PHASES = ("before_step", "after_backward", "after_step")
+
+#: The keys of `comm_info` that hold the metric which chooses `model_best.pth`, as in Pointcept.
+METRIC_VALUE = "current_metric_value"
+METRIC_NAME = "current_metric_name"
+HIGHER_IS_BETTER = "current_metric_higher_is_better"
+METRIC_KEYS = (METRIC_VALUE, METRIC_NAME, HIGHER_IS_BETTER)
 
 
 class HookBase:
@@ -37,6 +44,8 @@ class HookBase:
     select_best: bool = False
     #: True if the hook evaluates the model on held-out data. Its time is then accounted as validation.
     evaluates: bool = False
+    #: False if the hook's `after_backward` may be left out, as by a `run_step` that never calls it.
+    needs_after_backward: bool = True
 
     def modify_config(self, cfg: Any) -> None:
         """Edit the config before anything is built. May run again on its own output."""
@@ -51,7 +60,10 @@ class HookBase:
         """A round begins. Runs again when a part-done round is resumed."""
 
     def before_step(self) -> None:
-        """The batch is in `trainer.comm_info["input_dict"]`, and may be edited or replaced."""
+        """The batch is in `trainer.comm_info["input_dict"]`, and may be edited or replaced.
+
+        A hook that edits it is called once more for each further micro-batch of the step.
+        """
 
     def after_backward(self) -> None:
         """The whole step's gradient is there, unscaled and unclipped."""
@@ -77,3 +89,8 @@ class HookBase:
 
     def rehearse(self) -> None:
         """For `pimm check`: do now, once, the periodic work that is only due later. Called after a step."""
+
+
+def overrides(hook: HookBase, method: str) -> bool:
+    """Whether the hook has its own version of one of `HookBase`'s methods."""
+    return getattr(getattr(hook, method), "__func__", None) is not getattr(HookBase, method)

@@ -10,7 +10,7 @@ from pimm.utils.errors import ConfigError
 def warn_if_never_due(hook: HookBase, argument: str, period: int) -> None:
     """Warn if the run is shorter than `period` steps, which the hook's `argument` sets."""
     total = hook.trainer.total_steps
-    if total is not None and total < period:
+    if total is not None and total < period and not hook.evaluates:
         hook.trainer.logger.warning(
             f"{type(hook).__name__} is due every {period} steps, so never in this run of {total}. Lower its {argument}."
         )
@@ -20,11 +20,13 @@ class EveryN(HookBase):
     """Calls `every_n_impl` after each `every_n * step_size` steps. `every_n=0` is off.
 
     With `run_at_start` it also fires after the run's first step, which a resume does not repeat.
+    A hook that `evaluates` also fires after the last step, so that the final weights compete.
     """
 
     every_n: int
     step_size = 1
-    barrier_after_run = run_at_start = False
+    barrier_after_run = False
+    run_at_start = False
 
     def __init__(
         self, every_n: int, step_size: int = 1, barrier_after_run: bool = False, run_at_start: bool = False
@@ -46,6 +48,16 @@ class EveryN(HookBase):
 
     def after_step(self) -> None:
         if self.is_due(self.trainer.global_step):
+            self._fire()
+
+    def after_epoch(self) -> None:
+        trainer = self.trainer
+        if (
+            self.evaluates
+            and self.every_n
+            and trainer.progress.is_last_round()
+            and not self.is_due(trainer.global_step)
+        ):
             self._fire()
 
     def rehearse(self) -> None:

@@ -1,6 +1,5 @@
 """The hooks that time steps, write their figures and name the run."""
 
-import logging
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -14,8 +13,6 @@ from pimm.engines.hooks.default import HookBase
 from pimm.utils.errors import ConfigError, suggest
 from pimm.utils.events import is_scalar
 from pimm.utils.timer import clock_text
-
-logger = logging.getLogger("pimm")
 
 LARGE_MODEL_OUTPUT_KEYS = frozenset(
     (
@@ -46,12 +43,11 @@ def model_output_scalar_value(outputs: Mapping[str, Any], key: str) -> float | N
 
 @lru_cache(maxsize=256)
 def _columns(keys: tuple[str, ...]) -> list[tuple[str, str, str]]:
-    """(key in the outputs, name, tag) of what to log."""
-    names = (name for name in model_output_scalar_keys(dict.fromkeys(keys)) if name != "loss_count")
-    return [
-        ("total_loss" if name == "loss" and "total_loss" in keys else name, name, f"train_batch/{name}")
-        for name in names
-    ]
+    """(key in the outputs, name, tag) of what to log if it is one number. `total_loss` takes the place of `loss`."""
+    key_of = {str(key): key for key in keys if key != "loss_count"}
+    if "total_loss" in key_of:
+        key_of["loss"] = key_of.pop("total_loss")
+    return [(key, name, f"train_batch/{name}") for name, key in key_of.items()]
 
 
 @HOOKS.register_module()
@@ -132,7 +128,7 @@ class InformationWriter(HookBase):
         for name, tag in self._tags.items():
             if tag in values:
                 text += f"{name}: {values[tag]:.4f} "
-        return f"{text}Lr: {values['params/lr']:.5f}"
+        return f"{text}Lr: {_learning_rate_text(values['params/lr'])}"
 
     def after_epoch(self) -> None:
         trainer, histories = self.trainer, self.trainer.storage.histories()
@@ -146,6 +142,11 @@ class InformationWriter(HookBase):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in state["names"]:
             self._add(name)
+
+
+def _learning_rate_text(rate: float) -> str:
+    """Five decimals, as in Pointcept's log, unless those would show fewer than two digits."""
+    return f"{rate:.5f}" if rate == 0 or rate >= 1e-4 else f"{rate:.2e}"
 
 
 def short_number(value: float) -> str:
@@ -201,7 +202,6 @@ def _look_up(node: Any, key: str) -> Any:
         pairs = enumerate(node) if isinstance(node, list | tuple) else node.items() if isinstance(node, dict) else ()
         children = {str(name): child for name, child in pairs}
         if part not in children:
-            logger.warning(f"WandbNamer: the config has no key {key!r}, so it is left out.{suggest(part, children)}")
-            return None
+            raise ConfigError(f"the config has no key {key!r}.{suggest(part, children)}")
         node = children[part]
     return node

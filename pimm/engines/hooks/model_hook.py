@@ -13,9 +13,11 @@ from pimm.utils.errors import ConfigError
 class ModelHook(HookBase):
     """Forwards every phase to a model that is also a `HookBase`, pimm's or Pointcept's, and does nothing for any other.
 
+    The trainer adds it by itself, as the first hook. List it only to give the model's phases another place.
     Such a model saves what it must remember in its buffers, or with torch's `get_extra_state`.
     """
 
+    needs_after_backward = False
     _model: Any = None
 
     def check_setup(self) -> None:
@@ -30,6 +32,9 @@ class ModelHook(HookBase):
             trainer = weakref.proxy(self.trainer)
             model.trainer = ForeignTrainer(trainer) if is_foreign_hook(model) else trainer
             self._model = model
+            self.needs_after_backward = (
+                getattr(kind, "after_backward", HookBase.after_backward) is not HookBase.after_backward
+            )
         self._forward("check_setup")
 
     def _forward(self, phase: str) -> None:

@@ -9,8 +9,10 @@ from torch import nn
 
 from pimm.checkpoint.weights import load_weights, read_weights
 from pimm.datasets.loading.evaluation import EvalLoader
+from pimm.engines.build.held_out import check_held_out
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
+from pimm.engines.loop.evaluating import result_is_averaged
 from pimm.engines.test import build_tester
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import AnyPath
@@ -18,35 +20,45 @@ from pimm.utils.fs import AnyPath
 
 @HOOKS.register_module(["PreciseEvaluator", "FinalEvaluator"])
 class PreciseEvaluator(HookBase):
-    """After training, runs `cfg.test` on the best weights, or with `test_last` on the last. Logs `test/<figure>`.
+    """After training, runs the config's `test` on the run's result, and logs `test/<metric>`.
 
-    `is_ema=None` tests the average if that is what chose the best. The trainer's own weights are put back afterwards.
+    The trainer's own weights are put back afterwards.
+
+    Args:
+        test_last: Tests the last weights, although there are best ones.
+        is_ema: Whether to test the average. None does so if that is the run's result.
     """
 
     def __init__(self, test_last: bool = False, is_ema: bool | None = None) -> None:
         self.test_last = test_last
-        self.is_ema = is_ema
+        self.tests_ema = is_ema
 
     def check_setup(self) -> None:
-        self.trainer.wants_ema(self.is_ema)
-        if self.is_ema and self._tests_given_weights() and not self.trainer.cfg.weight_ema:
+        trainer = self.trainer
+        trainer.wants_ema(self.tests_ema)
+        if self.tests_ema and self._tests_given_weights() and not trainer.cfg.weight_ema:
             raise ConfigError("test_only=True tests `weight` as it is loaded. For its average, set weight_ema=True.")
-        if self.trainer.parallel.is_sharded and self.trainer.cfg.parallel.get("init") == "meta":
-            self.trainer.logger.warning(
-                "PreciseEvaluator tests a whole model on each rank, despite parallel.init='meta'."
-            )
+        if trainer.is_sharded and trainer.cfg.parallel.get("init") == "meta":
+            trainer.logger.warning("PreciseEvaluator tests a whole model on each rank, despite parallel.init='meta'.")
         # Built now, so that a mistake in `data.test` shows before training and not after it.
-        self.tester = build_tester(self.trainer.cfg, self.trainer.module)
+        self.tester = build_tester(trainer.cfg, trainer.module)
+        if (loader := self._loader_of(self.tester)) is not None:
+            check_held_out(trainer.cfg, "test", loader.dataset, trainer.feed.read_only_dataset)
 
     def after_train(self) -> None:
         self._test(self.tester, self._best())
 
     def rehearse(self) -> None:
         tester = copy.copy(self.tester)
-        if isinstance(getattr(tester, "test_loader", None), EvalLoader):
+        if self._loader_of(tester) is not None:
             tester.test_loader = copy.copy(tester.test_loader)
             tester.test_loader.max_samples = 1
         self._test(tester, None)
+
+    def _loader_of(self, tester: object) -> EvalLoader | None:
+        """An adopted tester has another kind."""
+        loader = getattr(tester, "test_loader", None)
+        return loader if isinstance(loader, EvalLoader) else None
 
     def _tests_given_weights(self) -> bool:
         cfg = self.trainer.cfg
@@ -56,32 +68,30 @@ class PreciseEvaluator(HookBase):
         cfg = self.trainer.cfg
         if self.test_last or (cfg.test_only and cfg.weight is not None):
             return None
-        best = self.trainer.best_checkpoint()
-        if best is None:
-            self.trainer.logger.warning("No best checkpoint was saved, so the last weights are tested.")
-        return best
+        return self.trainer.best_checkpoint() if self.trainer.run.result() == "best" else None
 
     def _uses_ema(self) -> bool:
         if self._tests_given_weights():  # Nothing has been averaged in this run.
             return False
-        chooser = next((hook for hook in self.trainer.hooks if hook.select_best is True), None)
-        return self.trainer.wants_ema(getattr(chooser, "is_ema", False) if self.is_ema is None else self.is_ema)
+        return result_is_averaged(self.trainer.hooks) if self.tests_ema is None else self.tests_ema
 
     def _test(self, tester: Any, checkpoint: AnyPath | None) -> None:
-        trainer, use_ema = self.trainer, self._uses_ema()
-        trainer.logger.info(f"Testing {'the average of ' if use_ema else ''}{checkpoint or 'the weights as they are'}")
+        trainer = self.trainer
+        use_ema = self._uses_ema()
+        trainer.logger.info(f"Testing {'the average of ' if use_ema else ''}{checkpoint or 'the last weights'}")
         with (
             trainer.evaluating(use_ema and checkpoint is None, amp=False),
             self._whole_model(checkpoint, use_ema) as model,
         ):
             tester.model = model
-            figures = tester.test()
-        trainer.log({f"test/{name}": value for name, value in (figures or {}).items()})
+            metrics = tester.test()
+        trainer.log({f"test/{name}": value for name, value in (metrics or {}).items()})
 
     @contextmanager
     def _whole_model(self, checkpoint: AnyPath | None, use_ema: bool) -> Iterator[nn.Module]:
         """A model with the weights to test, which each rank can call on its own."""
-        trainer, module = self.trainer, self.trainer.module
+        trainer = self.trainer
+        module = trainer.module
         if checkpoint is None and not trainer.parallel.is_sharded:
             yield module
             return

@@ -11,8 +11,8 @@ from pimm.utils import comm
 from pimm.utils.errors import ConfigError, suggest
 
 _COLUMNS = ["count"] + [
-    f"{own}{device}_{measure}"
-    for own in ("", "self_")
+    f"{scope}{device}_{measure}"
+    for scope in ("", "self_")
     for device in ("cpu", "cuda", "device")
     for measure in ("time_total", "memory_usage")
 ]
@@ -28,6 +28,7 @@ class RuntimeProfiler(HookBase):
 
     draws_random = False
     shared_state = True
+    needs_after_backward = False
 
     def __init__(
         self,

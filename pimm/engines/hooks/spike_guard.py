@@ -7,7 +7,7 @@ from typing import Any
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
-from pimm.engines.loop.progress import StepResult
+from pimm.engines.step.stepper import StepResult
 from pimm.utils.errors import ConfigError
 from pimm.utils.process import inspect_command
 
@@ -33,7 +33,9 @@ class SpikeGuard(HookBase):
             raise ConfigError(f"threshold={threshold} must be above 0.")
         if not 2 <= warmup <= window:
             raise ConfigError(f"warmup={warmup} must be at least 2, and at most window={window}.")
-        self.threshold, self.warmup, self.skip = threshold, warmup, skip
+        self.threshold = threshold
+        self.warmup = warmup
+        self.skip = skip
         self.recent: dict[str, deque[float]] = {name: deque(maxlen=window) for name in _NAMES}
 
     def before_train(self) -> None:
@@ -44,14 +46,15 @@ class SpikeGuard(HookBase):
             raise ConfigError("SpikeGuard watches pimm's own update, which this trainer's run_step replaces.")
 
     def _allows(self, result: StepResult) -> bool:
-        figures = {"loss": float(result.loss), "grad_norm": float(result.grad_norm)}
+        assert result.loss is not None and result.grad_norm is not None
+        values = {"loss": float(result.loss), "grad_norm": float(result.grad_norm)}
         # What is not finite is for `on_nonfinite` to decide, and a step with nothing to learn from has no level.
-        if not all(map(math.isfinite, figures.values())) or not figures["grad_norm"]:
+        if not all(map(math.isfinite, values.values())) or not values["grad_norm"]:
             return True
-        spikes = {name: value for name, value in figures.items() if value > self._limit(self.recent[name])}
+        spikes = {name: value for name, value in values.items() if value > self._limit(self.recent[name])}
         if spikes:
             self._report(spikes)
-        for name, value in figures.items():
+        for name, value in values.items():
             self.recent[name].append(value)
         return not (spikes and self.skip)
 
@@ -63,7 +66,8 @@ class SpikeGuard(HookBase):
         return level + self.threshold * max(deviation, _LEAST_DEVIATION * abs(level))
 
     def _report(self, spikes: dict[str, float]) -> None:
-        trainer, step = self.trainer, self.trainer.global_step + 1
+        trainer = self.trainer
+        step = trainer.global_step + 1
         trainer.log({f"spike/{name}": value for name, value in spikes.items()})
         if trainer.is_main:
             found = " and ".join(

@@ -7,6 +7,7 @@ from torch import nn
 
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.default import HookBase
+from pimm.optim.optimizers import groups_that_set
 from pimm.utils.errors import ConfigError
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -38,13 +39,16 @@ class WeightDecayScheduler(HookBase):
         _require_decay(self.trainer.optimizer)
         if self.trainer.total_steps is None:
             raise ConfigError("It needs the number of steps, which this data does not tell. Set max_iter.")
-        if (own := self.trainer.cfg.optimizer.get("weight_decay")) not in (None, self.base_value):
-            name = type(self).__name__
-            self.trainer.logger.warning(f"optimizer.weight_decay={own} is overruled by {name}, from {self.base_value}.")
+        options = [key for key in self.trainer.cfg._cli_options if key.startswith("optimizer.")]
+        if overruled := [key for key in options if key.endswith(".weight_decay")]:
+            raise ConfigError(
+                f"{overruled[0]} has no effect, since this hook sets it. Change base_value and final_value."
+            )
 
     def before_train(self) -> None:
-        entries = self.trainer.cfg.param_dicts or ()
-        self._fixed = {place for place, entry in enumerate(entries, 1) if "weight_decay" in entry}
+        self._fixed = groups_that_set(
+            "weight_decay", self.trainer.cfg.param_dicts, self.trainer.optimizer, self.trainer.module
+        )
 
     def _value(self, step: int) -> float:
         cosine = math.cos(math.pi * step / (self.trainer.total_steps or 1))

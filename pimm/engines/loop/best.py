@@ -1,58 +1,88 @@
-"""Follows the figure that chooses `model_best.pth`. Hooks put it in `comm_info`, by `report_metric` or by hand."""
+"""Follows the metric that chooses `model_best.pth`. Hooks put it in `comm_info`, by `report_metric` or by hand."""
 
 import logging
 import math
 from typing import Any
 
+from pimm.engines.hooks.default import HIGHER_IS_BETTER, METRIC_KEYS, METRIC_NAME, METRIC_VALUE
+from pimm.engines.loop.comm_info import CommInfo
+from pimm.evaluation.direction import known_direction
 from pimm.utils import comm
 from pimm.utils.events import to_numbers
 
 logger = logging.getLogger("pimm")
 
-VALUE, NAME, HIGHER_IS_BETTER = "current_metric_value", "current_metric_name", "current_metric_higher_is_better"
-
 
 class BestMetric:
-    """A report is new if its value is another object than the last one's."""
+    """The metric that selects, its direction and its best value. Reports are numbered, and each is judged once."""
 
-    def __init__(self, info: dict[str, Any]) -> None:
-        self.info = info
+    def __init__(self, info: CommInfo) -> None:
+        self._info = info
+        #: The best so far. -inf until there is one, whatever the direction.
+        self.value = -math.inf
         #: False until `report` is used. A hook that sets `comm_info` by hand may do so on rank 0 alone.
         self.is_shared = False
-        self._seen: Any = None
-        self._resumed_name: str | None = None
+        #: Whether this job has judged any report.
+        self.has_judged = False
+        self._judged_reports = 0
+        self._best_name: str | None = None
 
-    def report(self, name: str, value: float, higher_is_better: bool) -> None:
+    @property
+    def name(self) -> str | None:
+        return dict.get(self._info, METRIC_NAME)
+
+    @property
+    def latest(self) -> float | None:
+        value = dict.get(self._info, METRIC_VALUE)
+        return None if value is None else float(value)
+
+    @property
+    def higher_is_better(self) -> bool:
+        return dict.get(self._info, HIGHER_IS_BETTER, True)
+
+    def report(self, name: str, value: float, higher_is_better: bool | None) -> None:
+        if higher_is_better is None:
+            higher_is_better = known_direction(name) is not False
         self.is_shared = True
-        self.info.update({NAME: name, VALUE: float(value), HIGHER_IS_BETTER: higher_is_better})
+        self._info.update({METRIC_NAME: name, METRIC_VALUE: float(value), HIGHER_IS_BETTER: higher_is_better})
 
-    def is_new(self) -> bool:
-        return dict.get(self.info, VALUE) is not self._seen
+    def has_new_report(self) -> bool:
+        return self._info.metric_reports != self._judged_reports
 
-    def share(self, best: float) -> tuple[bool, float]:
-        """Give all ranks rank 0's report. Returns whether it is new, and rank 0's `best`."""
-        is_new, report, best = comm.broadcast((self.is_new(), self.state_dict(), float(best)))
-        self.info.update(report)
-        self._seen = self.info.get(VALUE)
-        return is_new, best
+    def share(self) -> None:
+        """Give all ranks rank 0's report and best value. All ranks call this together."""
+        state, self.value = comm.broadcast((self.state_dict(), float(self.value)))
+        self.load_state_dict(state)
 
-    def judge(self, best: float) -> float | None:
-        """The reported value, if it beats `best`."""
-        self._seen, name = self.info.get(VALUE), self.info.get(NAME)
-        if self._seen is None or math.isnan(value := float(self._seen)):
-            return None
-        resumed, self._resumed_name = self._resumed_name, None
-        if resumed not in (None, name):
-            logger.info(f"The best checkpoint was chosen by {resumed}, and another figure has taken over.")
-        elif best != -math.inf and not (value > best if self.info.get(HIGHER_IS_BETTER, True) else value < best):
-            return None
-        logger.info(f"Best {name or 'metric'} so far: {value:.4f}")
-        return value
+    def judge(self) -> bool:
+        """Take in the new report. Returns whether it is the best so far."""
+        self._judged_reports = self._info.metric_reports
+        self.has_judged = True
+        value = self.latest
+        if value is None or math.isnan(value):
+            return False
+        if self._best_name not in (None, self.name):
+            logger.info(f"The best checkpoint was chosen by {self._best_name}, and another metric has taken over.")
+        elif not self._beats_best(value):
+            return False
+        self.value = value
+        self._best_name = self.name
+        logger.info(f"Best {self.name or 'metric'} so far: {value:.4f}")
+        return True
+
+    def _beats_best(self, value: float) -> bool:
+        if self.value == -math.inf:
+            return True
+        return value > self.value if self.higher_is_better else value < self.value
 
     def state_dict(self) -> dict[str, Any]:
-        keys = [key for key in (VALUE, NAME, HIGHER_IS_BETTER) if key in self.info]
-        return dict(zip(keys, to_numbers([self.info[key] for key in keys]), strict=True))
+        keys = [key for key in METRIC_KEYS if key in self._info]
+        report = dict(zip(keys, to_numbers([dict.get(self._info, key) for key in keys]), strict=True))
+        numbers = {"reports": self._info.metric_reports, "judged_reports": self._judged_reports}
+        return report | numbers | {"best_name": self._best_name}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.info.update(state)
-        self._seen, self._resumed_name = state.get(VALUE), state.get(NAME)
+        dict.update(self._info, {key: state[key] for key in METRIC_KEYS if key in state})
+        self._info.metric_reports = state.get("reports", 0)
+        self._judged_reports = state.get("judged_reports", 0)
+        self._best_name = state.get("best_name", state.get(METRIC_NAME))

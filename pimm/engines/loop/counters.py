@@ -29,10 +29,11 @@ def _merged(events: list[Event]) -> list[Event]:
 
 
 class DataCounters:
-    """A bad sample counts once, however many passes meet it."""
+    """The totals by name. A bad sample counts once, however many epochs meet it."""
 
     def __init__(self, max_bad_samples: int, ranks: DataRanks) -> None:
-        self.max_bad_samples, self.ranks = max_bad_samples, ranks
+        self.max_bad_samples = max_bad_samples
+        self.ranks = ranks
         self.totals: Counter[str] = Counter()
         self.bad_samples: list[str] = []
         self.pending: list[Event] = []
@@ -47,26 +48,33 @@ class DataCounters:
 
     def reduce_across_ranks(self) -> None:
         """Merge what the ranks have counted. All of them call this together."""
-        pending, self.pending = self.pending, []
-        if comm.any_rank(bool(pending)):
-            events = [event for own in self.ranks.gather(_merged(pending)) for event in own]
-            self._add(comm.broadcast(_merged(events)))
+        if comm.any_rank(bool(self.pending)):
+            by_rank = self.ranks.gather(_merged(self.pending))
+            self.pending = []
+            self._add(comm.broadcast(_merged([event for events in by_rank for event in events])))
 
     def _add(self, events: Iterable[Event]) -> None:
         for name, amount, note in events:
             if name == BAD_SAMPLES and note:
-                if note.partition("\n")[0] in self.bad_samples:
-                    continue
-                self.bad_samples.append(note.partition("\n")[0])
-                if len(self.bad_samples) > self.max_bad_samples:
-                    raise SampleError(
-                        f"More samples have failed than data.max_bad_samples={self.max_bad_samples} allows:\n"
-                        + "\n".join([*self.bad_samples[:-1], note])
-                    )
+                self._add_bad_sample(amount, note)
+                continue
             self.totals[name] += amount
-            self._shown[name] += bool(note)
-            if note and comm.is_main_process() and (name == BAD_SAMPLES or self._shown[name] <= _NOTES_SHOWN):
-                logger.warning(note)
+            if note:
+                self._shown[name] += 1
+                if self._shown[name] <= _NOTES_SHOWN and comm.is_main_process():
+                    logger.warning(note)
+
+    def _add_bad_sample(self, amount: int, note: str) -> None:
+        sample = note.partition("\n")[0]
+        if sample in self.bad_samples:
+            return
+        if len(self.bad_samples) >= self.max_bad_samples:
+            heading = f"More samples have failed than data.max_bad_samples={self.max_bad_samples} allows:"
+            raise SampleError("\n".join([heading, *self.bad_samples, note]))
+        self.bad_samples.append(sample)
+        self.totals[BAD_SAMPLES] += amount
+        if comm.is_main_process():
+            logger.warning(note)
 
     def tags(self) -> dict[str, int]:
         return {f"data/{name}": total for name, total in sorted(self.totals.items())}
@@ -75,4 +83,5 @@ class DataCounters:
         return {"totals": dict(self.totals), "bad_samples": list(self.bad_samples)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.totals, self.bad_samples = Counter(state["totals"]), list(state["bad_samples"])
+        self.totals = Counter(state["totals"])
+        self.bad_samples = list(state["bad_samples"])

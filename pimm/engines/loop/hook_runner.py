@@ -2,103 +2,183 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from pimm.engines.hooks.builder import identities
-from pimm.engines.hooks.default import PHASES, HookBase
+from pimm.engines.hooks.default import PHASES, STEP_PHASES, HookBase, overrides
+from pimm.engines.loop.comm_info import CommInfo, MetricPending
+from pimm.engines.loop.postponing import Postponed, PostponedHooks
+from pimm.evaluation.loop import Interruption, interruptible
 from pimm.parallel.dtensors import shard_like
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import CheckpointError, ConfigError, add_note
-from pimm.utils.seeding import derive_seed, seed_all, seed_at
+from pimm.utils.seeding import derive_seed, draws_random, seed_all, seed_at
 from pimm.utils.watchdog import PhaseTimer
 
 logger = logging.getLogger("pimm")
 
-STEP_PHASES = ("before_step", "after_backward", "after_step")
-
 
 class Call(NamedTuple):
+    """One hook's method for one phase. `seed` is None for a hook that draws nothing."""
+
     hook: HookBase
     identity: str
+    phase: str
     method: Callable[..., Any]
     label: str
     seed: int | None
 
 
-def overrides(hook: HookBase, method: str) -> bool:
-    return getattr(getattr(hook, method), "__func__", None) is not getattr(HookBase, method)
+class HookRunner:
+    """The hooks by their identities. A phase that a hook does not override costs nothing.
 
+    In the methods, `step` is the step under way or, between steps, the last one done.
+    """
 
-def _may_draw(hook: HookBase) -> bool:
-    return vars(hook).get("draws_random", vars(type(hook)).get("draws_random", True))
-
-
-class HookCalls:
-    """A phase that a hook does not override costs nothing."""
-
-    def __init__(self, timer: PhaseTimer) -> None:
-        self.timer = timer
-        #: For `load_state_dict`: a hook's identity, and the one that it had in the checkpoint.
-        self.predecessors: dict[str, str] = {}
-        #: For `load_state_dict`: whether whole tensors must be cut as the hooks' own are.
-        self.is_sharded = False
+    def __init__(self, timer: PhaseTimer, info: CommInfo) -> None:
+        self._timer = timer
+        self.timings = timer.timings
+        self._info = info
+        self.postponed = PostponedHooks(info)
+        #: The call under way.
+        self.current: Call | None = None
         self.set_hooks([], 0, 0)
 
     def set_hooks(self, hooks: Sequence[HookBase], seed: int, data_rank: int) -> None:
         self.hooks = dict(zip(identities(hooks), hooks, strict=True))
-
-        def call(identity: str, hook: HookBase, phase: str) -> Call:
+        self.phases: dict[str, list[Call]] = {}
+        for phase in (*PHASES, "rehearse"):
             rank = 0 if phase == "modify_config" else data_rank  # All ranks must arrive at one config.
-            own_seed = derive_seed(seed, "hook", identity, phase, rank) if _may_draw(hook) else None
-            return Call(hook, identity, getattr(hook, phase), f"{identity}.{phase}", own_seed)
-
-        self.phases = {
-            phase: [call(identity, hook, phase) for identity, hook in self.hooks.items() if overrides(hook, phase)]
-            for phase in (*PHASES, "rehearse")
-        }
+            self.phases[phase] = [
+                _call_of(hook, identity, phase, seed, rank)
+                for identity, hook in self.hooks.items()
+                if overrides(hook, phase)
+            ]
 
     def draws_in(self, phase: str) -> bool:
         return any(call.seed is not None for call in self.phases[phase])
 
-    def run(self, phase: str, step: int, *args: Any, then: str | None = None, only_evaluators: bool = False) -> None:
-        """`step` is the one under way or, between steps, the last one done. `then` labels the time that follows."""
-        if not (self.phases[phase] or then):
-            return
-        timer = self.timer
-        outer = then or timer.current[0]
-        for hook, identity, method, label, seed in self.phases[phase]:
-            if only_evaluators and not hook.evaluates:
-                continue
-            timer.switch(label)
-            if seed is not None:
-                seed_all(seed_at(seed, step))
-            try:
-                method(*args)
-            except Exception as error:
-                if isinstance(error, ConfigError) and phase in ("modify_config", "check_setup"):
-                    raise ConfigError(f"hooks[{list(self.hooks).index(identity)}] ({identity}): {error}") from error
-                add_note(error, f"Raised by the hook {identity} in {phase}, at step {step}.")
-                raise
-        timer.switch(outer)
+    def run(self, phase: str, step: int, *args: Any) -> None:
+        """Call every hook of the phase."""
+        outer = self._timer.label
+        for call in self.phases[phase]:
+            self.call(call, step, *args)
+        if self.phases[phase]:
+            self._timer.switch(outer)
 
-    def close(self, step: int) -> Exception | None:
-        """Close every hook, whatever the others do. Returns the first error, and logs the rest."""
+    def call(self, call: Call, step: int, *args: Any) -> None:
+        self._timer.switch(call.label)
+        if call.seed is not None:
+            seed_all(seed_at(call.seed, step))
+        self.current = call
+        try:
+            call.method(*args)
+        except Exception as error:
+            if isinstance(error, ConfigError) and call.phase in ("modify_config", "check_setup"):
+                place = list(self.hooks).index(call.identity)
+                raise ConfigError(f"hooks[{place}] ({call.identity}): {error}") from error
+            add_note(error, f"Raised by the hook {call.identity} in {call.phase}, at step {step}.")
+            raise
+        finally:
+            self.current = None
+
+    def before_step(self, step: int, micro_batches: int) -> bool:
+        """Returns whether a hook has edited the batch. One that edits only the first micro-batch gets the rest too."""
+        is_edited = False
+        for call in self.phases["before_step"]:
+            self._info.watch_batches()
+            attributes = _attributes_of(call.hook) if micro_batches > 1 else None
+            self.call(call, step)
+            if self._info.were_batches_edited():
+                is_edited = True
+                if micro_batches > 1 and "micro_batches" not in self._info.batch_reads:
+                    self._repeat_edit(call, step, attributes)
+        if self.phases["before_step"]:
+            self._timer.switch("stepping")
+        return is_edited
+
+    def _repeat_edit(self, call: Call, step: int, attributes: Any) -> None:
+        if _attributes_of(call.hook) != attributes:
+            raise ConfigError(
+                f"{call.identity} edits comm_info['input_dict'], which is only the first of a step's micro-batches. It "
+                "also changes its own attributes, so it cannot be called for each. "
+                "Loop over comm_info['micro_batches'] in it."
+            )
+
+        def call_again(number: int) -> None:
+            self.call(call._replace(seed=call.seed and derive_seed(call.seed, number)), step)
+
+        self._info.call_for_later_batches(call_again)
+
+    def after_step(self, step: int, only_evaluators: bool = False) -> None:
+        """A validation that a signal or a failure ends is put off, and the other hooks still get this step."""
+        calls = self.phases["after_step"]
+        if only_evaluators:
+            calls = [call for call in calls if call.hook.evaluates]
+        self._after_step(calls, step)
+
+    def finish_postponed_step(self, step: int) -> None:
+        """Call the `after_step` of the hooks that the job before had put off."""
+        identities = self.postponed.take("after_step")
+        self._after_step([call for call in self.phases["after_step"] if call.identity in identities], step)
+
+    def _after_step(self, calls: list[Call], step: int) -> None:
+        for call in calls:
+            try:
+                self.call(call, step)
+            except (Postponed, MetricPending, Exception) as reason:
+                self.postponed.put_off([call], reason, step)
+        self._info.is_metric_pending = False
+        self._timer.switch("logging")
+
+    def after_epoch(self, step: int) -> None:
+        """A validation that a signal or a failure ends is put off, with all the hooks after it."""
+        calls = self.phases["after_epoch"]
+        if identities := self.postponed.take("after_epoch"):
+            calls = [call for call in calls if call.identity in identities]
+        for place, call in enumerate(calls):
+            try:
+                self.call(call, step)
+            except (Postponed, Exception) as reason:
+                self.postponed.put_off(calls[place:], reason, step)
+                break
+        self._info.is_metric_pending = False
+        self._timer.switch("logging")
+
+    def validating(self, signal: Callable[[], int]) -> AbstractContextManager[None]:
+        """Goes around a validation. If the call under way can be made again later, a `signal` breaks it off."""
+        if self.current is None:
+            return nullcontext()
+        self.postponed.seen_validating.add(self.current.identity)
+        if not self.postponed.may_postpone(self.current):
+            return nullcontext()
+        return interruptible(Interruption(signal, Postponed))
+
+    def close(self) -> None:
+        """Close every hook, whatever the others do. Raises the first error, and logs the rest."""
         first = None
         for call in self.phases["close"]:
             try:
                 call.method()
             except Exception as error:
-                add_note(error, f"Raised by the hook {call.identity} in close, at step {step}.")
+                add_note(error, f"Raised by the hook {call.identity} in close.")
                 if first is not None:
                     logger.error(f"{call.label} failed too.", exc_info=error)
                 first = first or error
-        return first
+        if first is not None:
+            raise first
+
+    def calls(self) -> Iterator[Call]:
+        return (call for calls in self.phases.values() for call in calls)
 
     def unwatched_labels(self) -> set[str]:
         """The calls that may rightly take long, which the watchdog leaves alone."""
-        calls = ((phase, call) for phase, own in self.phases.items() for call in own)
-        return {call.label for phase, call in calls if phase not in STEP_PHASES or call.hook.evaluates}
+        return {call.label for call in self.calls() if call.phase not in STEP_PHASES or call.hook.evaluates}
+
+    def shared_identities(self) -> list[str]:
+        """The hooks whose state is the same on all ranks."""
+        return [identity for identity, hook in self.hooks.items() if hook.shared_state]
 
     def state_dict(self) -> dict[str, Any]:
         """The state of each hook that has one, by its identity."""
@@ -111,20 +191,43 @@ class HookCalls:
                     raise CheckpointError(f"{identity}.state_dict must return a dict, not {states[identity]!r}.")
         return states
 
-    def load_state_dict(self, states: dict[str, Any]) -> None:
-        states, taken = dict(states), self.predecessors.values()
+    def load_state_dict(self, states: dict[str, Any], predecessors: dict[str, str], is_sharded: bool) -> None:
+        """`predecessors` gives the identity that a hook had in the checkpoint, where that is known."""
+        unclaimed = dict(states)
+        stateless = []
         for identity, hook in self.hooks.items():
-            if (source := self.predecessors.get(identity, None if identity in taken else identity)) in states:
+            source = predecessors.get(identity)
+            if source is None and identity not in predecessors.values():
+                source = identity
+            if source in unclaimed:
                 with _blamed(identity, "load_state_dict"):
-                    state = states.pop(source)
-                    hook.load_state_dict(shard_like(state, hook.state_dict()) if self.is_sharded else state)
+                    state = unclaimed.pop(source)
+                    hook.load_state_dict(shard_like(state, hook.state_dict()) if is_sharded else state)
             elif overrides(hook, "state_dict"):
                 logger.info(f"The checkpoint has no state for the hook {identity}, which starts afresh.")
-        if states:
-            logger.warning(f"The checkpoint's state of {', '.join(states)} is dropped: no such hook is in the list.")
-        hooks = self.hooks.items()
-        if bare := [name for name, hook in hooks if not is_builtin(type(hook)) and not overrides(hook, "state_dict")]:
-            logger.info(f"These hooks have no state_dict, so whatever they remember starts afresh: {', '.join(bare)}.")
+            elif not is_builtin(type(hook)):
+                stateless.append(identity)
+        if unclaimed:
+            logger.info(f"The checkpoint's state of {', '.join(unclaimed)} is dropped: no such hook is in the list.")
+        if stateless:
+            names = ", ".join(stateless)
+            logger.info(f"These hooks have no state_dict, so whatever they remember starts afresh: {names}.")
+
+
+def _call_of(hook: HookBase, identity: str, phase: str, seed: int, rank: int) -> Call:
+    call_seed = derive_seed(seed, "hook", identity, phase, rank) if draws_random(hook) else None
+    return Call(hook, identity, phase, getattr(hook, phase), f"{identity}.{phase}", call_seed)
+
+
+def _attributes_of(hook: HookBase) -> list[tuple[str, Any]]:
+    """Enough of a hook's attributes to tell that it counts or collects something."""
+    attributes = []
+    for name, value in vars(hook).items():
+        if isinstance(value, int | float | str):
+            attributes.append((name, value))
+        elif isinstance(value, list | dict | set):
+            attributes.append((name, len(value)))
+    return attributes
 
 
 @contextmanager

@@ -17,7 +17,7 @@ _MOST_STEPS_APART = 100
 
 
 class SavePolicy(NamedTuple):
-    """When to save. A hook turns saving on by setting `trainer.save_policy`."""
+    """When to save, beside the end of each round. A hook sets it as `trainer.save_policy`."""
 
     save_freq: int | None = None
     every_n_steps: int | None = None
@@ -43,19 +43,22 @@ class _Vote(NamedTuple):
     data_slowdown: float
 
 
-_CARRY_ON = Decision()
+CARRY_ON = Decision()
 
 
 class SyncSchedule:
-    """It decides, and never acts. `signal` and `data_slowdown` give this rank's view."""
+    """When the ranks next vote. It decides, and never acts. `signal` and `data_slowdown` give this rank's view."""
 
     def __init__(
         self, signal: Callable[[], int], data_slowdown: Callable[[], float], clock: Callable[[], float] | None = None
     ) -> None:
-        self.policy: SavePolicy | None = None
-        self._signal, self._data_slowdown, self._clock = signal, data_slowdown, clock or perf_counter
+        self._signal = signal
+        self._data_slowdown = data_slowdown
+        self._clock = clock or perf_counter
         self._is_alone = comm.get_world_size() == 1
-        self._synced_at, self._synced_step, self._next_step = -math.inf, 0, 0.0
+        self._voted_at = -math.inf
+        self._voted_step = 0
+        self._next_step = 0.0
         self._saved_at = self._clock()
 
     def sync_next_step(self) -> None:
@@ -66,27 +69,29 @@ class SyncSchedule:
         """Restart the clock of `every_n_minutes`."""
         self._saved_at = self._clock()
 
-    def poll(self, step: int) -> Decision:
+    def poll(self, step: int, policy: SavePolicy) -> Decision:
         """What to do after `step`. All ranks call this after every step."""
-        save = bool(self.policy and self.policy.every_n_steps and step % self.policy.every_n_steps == 0)
-        if step < self._next_step and not (self._is_alone and self._cannot_wait()):
-            return Decision(save=True) if save else _CARRY_ON
-        vote = self._vote(step)
+        save = policy.every_n_steps is not None and step % policy.every_n_steps == 0
+        if step < self._next_step and not (self._is_alone and self._cannot_wait(policy)):
+            return Decision(save=True) if save else CARRY_ON
+        vote = self._vote(step, policy)
         return Decision(True, save or bool(vote.save_is_due or vote.signal), int(vote.signal), vote.data_slowdown)
 
-    def _cannot_wait(self) -> bool:
+    def _cannot_wait(self, policy: SavePolicy) -> bool:
         now = self._clock()
-        return bool(self._signal()) or now - self._synced_at >= _SYNC_SECONDS or self._save_is_due(now)
+        return now - self._voted_at >= _SYNC_SECONDS or bool(self._signal()) or self._save_is_due(now, policy)
 
-    def _save_is_due(self, now: float) -> bool:
-        minutes = self.policy and self.policy.every_n_minutes
-        return bool(minutes and now - self._saved_at >= 60 * minutes)
+    def _save_is_due(self, now: float, policy: SavePolicy) -> bool:
+        return policy.every_n_minutes is not None and now - self._saved_at >= 60 * policy.every_n_minutes
 
-    def _vote(self, step: int) -> _Vote:
-        now, steps = self._clock(), max(step - self._synced_step, 1)
-        own = _Vote(self._signal(), self._save_is_due(now), (now - self._synced_at) / steps, self._data_slowdown())
-        vote = _Vote(*comm.all_reduce(torch.tensor(own, dtype=torch.float64), "max").tolist())
-        self._synced_at, self._synced_step = now, step
+    def _vote(self, step: int, policy: SavePolicy) -> _Vote:
+        now = self._clock()
+        steps = max(step - self._voted_step, 1)
+        seconds_per_step = (now - self._voted_at) / steps
+        ballot = _Vote(self._signal(), self._save_is_due(now, policy), seconds_per_step, self._data_slowdown())
+        vote = _Vote(*comm.all_reduce(torch.tensor(ballot, dtype=torch.float64), "max").tolist())
+        self._voted_at = now
+        self._voted_step = step
         ahead = int(min(_SYNC_SECONDS / max(vote.seconds_per_step, 1e-9), 2 * steps, _MOST_STEPS_APART))
         self._next_step = math.inf if self._is_alone else step + ahead  # A lone rank goes by its clock.
         return vote

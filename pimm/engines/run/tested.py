@@ -1,92 +1,124 @@
 """Works out which weights `pimm test` tests, and where its results go."""
 
+import hashlib
 import logging
 import secrets
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from pimm.checkpoint.remote_store import open_store
-from pimm.checkpoint.store import BEST
-from pimm.checkpoint.weights import find_checkpoint, load_weights, read_weights
-from pimm.engines.run.folder import read_record
+from pimm.config import Config
+from pimm.config.run_record import CONFIG, RECORD, is_run, read_record, run_of
+from pimm.engines.run.metadata import started_from
 from pimm.engines.run.mirror import local_files, upload_files
-from pimm.models.builder import build_run_model
+from pimm.evaluation.choice import ChosenWeights, choose_weights
+from pimm.evaluation.trained import TrainedModel, records_of
 from pimm.utils import comm
-from pimm.utils.errors import ConfigError
-from pimm.utils.fs import AnyPath, RemotePath, as_path, list_files
+from pimm.utils.errors import ConfigError, StorageError
+from pimm.utils.fs import AnyPath, RemotePath, as_path, list_files, write_atomically
 from pimm.utils.fs.cache import cache_dir
 
 logger = logging.getLogger("pimm")
 
+RESULTS = "result"
+# Marks a folder of results as pimm's, also where a test was cut off.
+_MARKER = ".pimm-test"
 
-def load_tested_model(cfg: Any) -> nn.Module:
-    """`cfg.model` with every weight loaded. It also sets `cfg.save_path`, if that is None."""
-    weight, is_ema = _weight(cfg)
-    if cfg.save_path is None:
-        is_in_run = weight.parent.name == "model" and _is_run(weight.parent.parent)
-        fresh = Path("exp", Path(cfg.filename or "run").stem, comm.broadcast(time.strftime("test-%Y%m%d-%H%M%S")))
-        cfg.save_path = str(weight.parent.parent if is_in_run else fresh)
-    model = build_run_model(cfg)
-    load_weights(model, read_weights(weight, is_ema, cfg.allow_pickle), strict=True)
-    logger.info(f"Testing {'the average in ' if is_ema else ''}{weight}")
+
+def tested_weights(cfg: Config, weights: str | None = None, ema: bool | None = None) -> ChosenWeights:
+    """Those of `weight`, or else the result of the run that is at `save_path` or holds the config."""
+    run = _run_beside(cfg)
+    # A fine-tuning config names the weights that its run started from, which are not the ones to test.
+    is_initial = run is not None and "weight" not in cfg._cli_options and _started_from(run, cfg.weight)
+    source = run if cfg.weight is None or is_initial else cfg.weight
+    if source is None:
+        raise ConfigError("There is nothing to test. Name a run's folder, or pass --options weight=<a checkpoint>.")
+    is_ema_set = "weight_ema" in cfg._cli_options or (cfg.weight_ema and not is_initial)
+    if ema is None and is_ema_set:
+        ema = cfg.weight_ema
+    return choose_weights(source, weights, ema)
+
+
+def settle_destination(cfg: Config, chosen: ChosenWeights) -> None:
+    """Set `save_path`, if it is None, to the run of the tested weights or to a new folder."""
+    if cfg.save_path is not None:
+        return
+    run = run_of(chosen.checkpoint)
+    if run is None or not is_run(run):
+        run = Path("exp", Path(cfg.filename or "run").stem, comm.broadcast(time.strftime("test-%Y%m%d-%H%M%S")))
+    cfg.save_path = str(run)
+
+
+def load_tested_model(cfg: Config) -> nn.Module:
+    """`cfg.model` on the device, with every weight loaded. It completes `cfg` with its run's records and folder."""
+    chosen = tested_weights(cfg)
+    settle_destination(cfg, chosen)
+    cfg._records.update(records_of(chosen.checkpoint))
+    model = TrainedModel(cfg, cfg._records, chosen).build_model()
+    logger.info(f"Testing {chosen}")
     return model
 
 
+def claim_results(save_path: str, overwrite: bool) -> None:
+    """Refuse a folder of results that is not pimm's."""
+    folder = as_path(save_path)
+    results = folder / RESULTS
+    is_ours = (folder / RECORD).is_file() or (results / _MARKER).is_file()
+    if not is_ours and not overwrite and list_files(results, recursive=True):
+        raise ConfigError(
+            f"{results} holds files that pimm test did not write, and may replace. "
+            "Name another folder with --options save_path=..., or pass --overwrite."
+        )
+    if not is_ours and isinstance(results, Path):
+        write_atomically(results / _MARKER, b"")
+
+
 @contextmanager
-def uploading_results(cfg: Any) -> Iterator[None]:
+def uploading_results(cfg: Config) -> Iterator[None]:
     """Within the block `cfg.save_path` is local. If it was a URL, what is written there is then uploaded to it."""
     url = cfg.save_path and as_path(cfg.save_path)
     if not isinstance(url, RemotePath):
         yield
         return
-    folder = cache_dir("results", comm.broadcast(secrets.token_hex(4)))
+    home = cache_dir("results", hashlib.blake2b(ascii(url.url).encode(), digest_size=8).hexdigest())
+    folder = home / comm.broadcast(secrets.token_hex(4))
     cfg.save_path = str(folder)
     try:
         yield
     finally:
         cfg.save_path = str(url)
     comm.synchronize()
-    if comm.get_local_rank() == 0:
-        upload_files(folder, url, local_files(folder))
+    if comm.get_local_rank() == 0 and folder.is_dir():
+        folder.rename(home / f"unsent-{time.time_ns()}")
+        _upload_unsent(home, url)
     comm.synchronize()
-    shutil.rmtree(folder, ignore_errors=True)
-    logger.info(f"The results were moved to {url / 'result'}")
+    logger.info(f"The results were moved to {url / RESULTS}")
 
 
-def _weight(cfg: Any) -> tuple[AnyPath, bool]:
-    """The checkpoint, and whether to take its average.
-
-    It is `weight`, or else the run that is at `save_path` or holds the config. Of a run, the best checkpoint.
-    """
-    places = [as_path(cfg.save_path)] if cfg.save_path else []
-    places += [as_path(cfg.filename).parent] if cfg.filename else []
-    run = next((place for place in places if _is_run(place)), None)
-    # A fine-tuning config names the weights that its run started from, which are not the ones to test.
-    is_initial = run is not None and "weight" not in cfg._cli_options and _started_from(run, cfg.weight)
-    source = run if cfg.weight is None or is_initial else as_path(cfg.weight)
-    if source is None:
-        raise ConfigError("There is nothing to test. Pass --options weight=<a checkpoint, or a run's folder>.")
-    is_ema = cfg.weight_ema and ("weight_ema" in cfg._cli_options or cfg.weight is None or not is_initial)
-    return open_store(source / "model").named(BEST) or find_checkpoint(source), is_ema
+def _upload_unsent(home: Path, url: RemotePath) -> None:
+    """Oldest first, so that the results of an earlier test whose upload failed give way to this one's."""
+    for folder in sorted(home.glob("unsent-*")):
+        try:
+            upload_files(folder, url, local_files(folder))
+        except StorageError as error:
+            raise StorageError(f"The results stay in {home}, and the next test uploads them: {error}") from error
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _is_run(folder: AnyPath) -> bool:
-    """pimm's runs have a record. Pointcept's have only their config and their checkpoints."""
-    return bool(read_record(folder)) or ((folder / "config.py").is_file() and _has_weights(folder))
+def _run_beside(cfg: Config) -> AnyPath | None:
+    places = []
+    if cfg.save_path:
+        places.append(as_path(cfg.save_path))
+    if cfg.filename:
+        places.append(as_path(cfg.filename).parent)
+    return next(filter(is_run, places), None)
 
 
-def _has_weights(folder: AnyPath) -> bool:
-    return any(fnmatch(file, "*/model/model_*.pth") for file in list_files(folder / "model"))
-
-
-def _started_from(run: AnyPath, weight: Any) -> bool:
+def _started_from(run: AnyPath, weight: str | None) -> bool:
     if record := read_record(run):
-        return record.get("weight") == weight
-    return f"weight = {weight!r}" in (run / "config.py").read_bytes().decode().splitlines()
+        return started_from(record, weight)
+    return f"weight = {weight!r}" in (run / CONFIG).read_bytes().decode().splitlines()  # One of Pointcept's runs.

@@ -1,29 +1,39 @@
 """Puts a model's buffers back after a skipped step or an evaluation."""
 
-import torch
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pimm.utils.torch_compat import foreach_copy_, saved_buffers
 
 
 class BufferBackup:
-    def __init__(self, module: torch.nn.Module) -> None:
+    """A copy of the buffers that are part of the state dict, such as batch norm's statistics."""
+
+    def __init__(self, module: nn.Module) -> None:
+        #: Each buffer's owner and name. It is looked up at each use, because a module may replace it.
         self.places = [(owner, name) for owner, name, _ in saved_buffers(module)]
-        self._saved: list[tuple[torch.nn.Module, str]] = []
-        self._copies: list[torch.Tensor] = []
+        self._saved_places: list[tuple[nn.Module, str]] = []
+        self._copies: list[Tensor] = []
 
     def save(self) -> None:
+        buffers = {place: getattr(*place) for place in self.places}
         # A lazy one gets its shape in the first forward.
-        self._saved = [place for place in self.places if (own := getattr(*place)) is not None and not is_lazy(own)]
-        live = [getattr(owner, name).detach() for owner, name in self._saved]
-        if [(t.shape, t.dtype) for t in live] == [(t.shape, t.dtype) for t in self._copies]:
-            foreach_copy_(self._copies, live)
+        live = {place: buffer for place, buffer in buffers.items() if buffer is not None and not is_lazy(buffer)}
+        self._saved_places = list(live)
+        tensors = [buffer.detach() for buffer in live.values()]
+        if _forms(tensors) == _forms(self._copies):
+            foreach_copy_(self._copies, tensors)
         else:
-            self._copies = [tensor.clone() for tensor in live]
+            self._copies = [tensor.clone() for tensor in tensors]
 
     def restore(self) -> None:
-        for (owner, name), copy in zip(self._saved, self._copies, strict=True):
-            if getattr(getattr(owner, name), "shape", None) == copy.shape:
-                getattr(owner, name).detach().copy_(copy)
+        for (owner, name), copy in zip(self._saved_places, self._copies, strict=True):
+            buffer = getattr(owner, name)
+            if buffer is not None and buffer.shape == copy.shape:
+                buffer.detach().copy_(copy)
             else:
                 setattr(owner, name, copy.clone())
+
+
+def _forms(tensors: list[Tensor]) -> list[object]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]

@@ -20,14 +20,18 @@ def gradient_norm(gradients: list[Tensor], device: torch.device) -> Tensor:
         groups.setdefault((gradient.dtype, layout_of(gradient)), []).append(dense)
     norms: list[Tensor] = []
     for (_, layout), group in groups.items():
-        own = foreach_norm(group)
-        norms += own if layout is None else [whole(torch.linalg.vector_norm(torch.stack(own)))]
-    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device=device)
+        if layout is None:
+            norms += foreach_norm(group)
+        else:
+            norms.append(whole(torch.linalg.vector_norm(torch.stack(foreach_norm(group)))))
+    if not norms:
+        return torch.zeros((), device=device)
+    return torch.linalg.vector_norm(torch.stack(norms))
 
 
 def fault(step: int, what: str, ids: Sequence[Any], ranks: DataRanks) -> NonFiniteError:
     """The error for a bad step. All ranks call this together."""
-    everyone = [str(sample) for own in ranks.all_gather(list(ids)) for sample in own]
+    everyone = [str(sample) for share in ranks.all_gather(list(ids)) for sample in share]
     return NonFiniteError(
         f"The {what} is not finite at step {step}, and the weights were left as they were. "
         + (f"The step's samples: {some(everyone, 256)}. " if everyone else "")

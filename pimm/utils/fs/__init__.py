@@ -236,15 +236,39 @@ def write_file(path: PathLike, data: bytes) -> None:
 
 
 def list_files(folder: PathLike, recursive: bool = False) -> list[str]:
-    """The sorted, absolute paths or URLs of the files in a folder. A missing folder has none."""
-    own = as_path(absolute(folder))
-    if isinstance(own, RemotePath):
-        return [entry.url for entry in own.entries(recursive) if not entry.is_folder]
-    return sorted(str(path) for path in own.glob("**/*" if recursive else "*") if not path.is_dir())
+    """The sorted, absolute paths or URLs of the files in a folder. A missing folder has none.
+
+    Links to folders are followed. A folder that cannot be read is an error.
+    """
+    path = as_path(absolute(folder))
+    if isinstance(path, RemotePath):
+        return [entry.url for entry in path.entries(recursive) if not entry.is_folder]
+    if not path.is_dir():
+        return []
+    return sorted(_local_files(str(path), recursive, frozenset()))
+
+
+def _local_files(folder: str, recursive: bool, above: frozenset[str]) -> Iterator[str]:
+    """`above` holds the real paths of the folders that lead here. A link back to one of them adds nothing."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise ConfigError(f"The folder {folder} cannot be listed: {error.strerror}.") from None
+    for entry in entries:
+        if not entry.is_dir():
+            yield entry.path
+        elif recursive:
+            yield from _local_files(entry.path, recursive, above | {real})
 
 
 def file_stamp(path: PathLike) -> tuple[int, int | str] | None:
-    """The size, and the time of the last change or a remote file's version. None if there is no such file."""
+    """The size, and the time of the last change or a remote file's version. None if there is no such file.
+
+    The time is the ctime, since an archive or a copy may give a changed file its old mtime.
+    """
     if isinstance(path, RemotePath) or is_url(path):
         entry = _known(str(path))
         return None if entry is None else (entry.size, entry.version)
@@ -252,7 +276,7 @@ def file_stamp(path: PathLike) -> tuple[int, int | str] | None:
         status = os.stat(path)
     except (OSError, ValueError):
         return None
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_ctime_ns
 
 
 def file_size(path: PathLike) -> int:

@@ -1,7 +1,7 @@
 """Reads remote files by ranges, through a cache of blocks on disk that all processes of a machine share.
 
 A block is a file named after its source's URL and version. Neighbours that are missing come in one request, and a lock
-for each keeps two processes from fetching it twice. Past $PIMM_CACHE_GB, the blocks that were wanted longest ago go.
+for each keeps two processes from fetching it twice. Past $PIMM_CACHE_GB, the least recently used blocks go.
 """
 
 import fcntl
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pimm.utils.errors import ConfigError, StorageError
 from pimm.utils.fs import remote
-from pimm.utils.fs.atomic import replacing, write_atomically
+from pimm.utils.fs.atomic import write_atomically
 from pimm.utils.fs.cache import cache_dir
 
 BLOCK_BYTES = 2**19
@@ -85,11 +85,9 @@ class RemoteFile:
         if not self.touch(name):
             with self._using_cache(), self._claim(name, waits=True) as is_missing:
                 if is_missing:
-                    _make_room(path.parent, len(data := make()))
-                    with replacing(path) as scratch, open(scratch, "wb") as file:
-                        file.write(data)
-                        file.flush()
-                        os.fsync(file.fileno())
+                    data = make()
+                    _make_room(path.parent, len(data))
+                    write_atomically(path, data)
         return path
 
     @contextmanager
@@ -134,7 +132,7 @@ class RemoteFile:
                 _make_room(Path(self._prefix).parent, len(data))
                 for place, number in enumerate(run):
                     fetched[number] = data[place * BLOCK_BYTES : (place + 1) * BLOCK_BYTES]
-                    write_atomically(Path(f"{self._prefix}.{number}"), fetched[number])
+                    write_atomically(Path(f"{self._prefix}.{number}"), fetched[number], durable=False)
         return fetched
 
     @contextmanager

@@ -5,6 +5,7 @@ Each result has a receipt under `.pimm/`, which says what it was made from and w
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ from pimm.utils.fs import PathLike, absolute, file_stamp, replacing, write_atomi
 
 _RECEIPTS = ".pimm"
 _RECEIPT_VERSION = 1
+_PAGE_TITLE = re.compile(rb"\| pimm (report|inspect)</title>")
+_PAGE_HEAD_BYTES = 2**16
 
 
 class OutputFolder:
@@ -75,6 +78,18 @@ class OutputFolder:
         except (OSError, ValueError):
             return None
         return next((receipt for receipt in receipts if receipt["file"] == appearance), None)
+
+
+def check_page(path: Path, overwrite: bool) -> None:
+    """Raise `ConfigError` unless an HTML page may be written to `path`."""
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise ConfigError(f"--output {str(path)!r} must name a file that ends in .html.")
+    if path.exists() and not overwrite:
+        with open(path, "rb") as file:
+            if not _PAGE_TITLE.search(file.read(_PAGE_HEAD_BYTES)):
+                raise ConfigError(
+                    f"{path} exists, and is no page of pimm's. Name another --output, or pass --overwrite."
+                )
 
 
 def _appearance(path: Path) -> list[int]:

@@ -1,16 +1,19 @@
-"""Requests to object storage, through fsspec. Nothing here is cached, and the storage library does the retrying.
+"""Requests to object storage, through fsspec. Nothing here is cached.
 
-A missing file raises `FileNotFoundError`, and any other failure `StorageError`.
+A missing file raises `FileNotFoundError`, and any other failure `StorageError`. The libraries of object stores retry
+by themselves. fsspec's client for web servers does not, so its requests are repeated here.
 """
 
+import asyncio
 import errno
 import os
 import queue
 import re
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +23,8 @@ from pimm.utils.fs.atomic import replacing
 #: How many requests one task keeps under way.
 CONCURRENCY = 16
 
+_WEB_PAUSES = (0.2, 1, 3, 10)  # Seconds before each further attempt.
+_MISSING = (404, 410)
 _URL = re.compile(r"([a-zA-Z][\w+.-]+)://([^/]*)")
 _VERSION_KEYS = ("ETag", "etag", "mtime", "created")
 
@@ -46,7 +51,8 @@ _locks: dict[int, threading.Lock] = {}
 
 
 def _client(url: str) -> Any:
-    root, pid = _URL.match(url), os.getpid()
+    root = _URL.match(url)
+    pid = os.getpid()
     assert root is not None, url
     with _locks.setdefault(pid, threading.Lock()):
         if (pid, root[0]) not in _clients:
@@ -68,8 +74,8 @@ def _connect(url: str, scheme: str, host: str) -> Any:
             "mode": os.environ.get("AWS_RETRY_MODE", "standard"),
             "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", 10)),
         }
-        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"retries": retries, "max_pool_connections": 4 * CONCURRENCY} | own
+        configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"retries": retries, "max_pool_connections": 4 * CONCURRENCY} | configured
     try:
         client = fsspec.url_to_fs(url, **options)[0]
     except (ImportError, ValueError) as error:
@@ -79,18 +85,36 @@ def _connect(url: str, scheme: str, host: str) -> Any:
     return client
 
 
-@contextmanager
-def _request(url: str, verb: str) -> Iterator[Any]:
-    try:
-        yield _client(url)
-    except FileNotFoundError as error:
-        if verb == "written":  # There is no such bucket.
-            raise StorageError(f"{url} could not be written: {error}") from error
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
-    except ConfigError:
-        raise
-    except Exception as error:
-        raise StorageError(f"{url} could not be {verb}: {type(error).__name__}: {error}") from error
+def _request(url: str, verb: str, send: Callable[[Any], Result]) -> Result:
+    """`send(client)`, with its errors as this module's. `verb` completes "could not be ..."."""
+    pauses = list(_WEB_PAUSES) if url.lower().startswith(("http://", "https://")) else []
+    while True:
+        try:
+            return send(_client(url))
+        except ConfigError:
+            raise
+        except Exception as error:
+            cause = _true_cause(error)
+            if isinstance(cause, FileNotFoundError) and verb != "written":  # In writing, the bucket is missing.
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
+            if not pauses or not _may_pass(cause):
+                raise StorageError(f"{url} could not be {verb}: {type(cause).__name__}: {cause}") from error
+        time.sleep(pauses.pop(0))
+
+
+def _true_cause(error: BaseException) -> BaseException:
+    """fsspec reports any failure of a web server as a missing file."""
+    cause = error.__cause__
+    if not isinstance(error, FileNotFoundError) or cause is None or getattr(cause, "status", None) in _MISSING:
+        return error
+    is_from_web = type(cause).__module__.startswith("aiohttp") or isinstance(cause, asyncio.TimeoutError)
+    return cause if is_from_web else error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether another attempt may succeed: the server was unreachable, busy or failing."""
+    status = getattr(error, "status", None)
+    return status is None or status in (408, 429) or status >= 500
 
 
 def _entry(url: str, info: dict[str, Any]) -> Entry:
@@ -100,40 +124,47 @@ def _entry(url: str, info: dict[str, Any]) -> Entry:
 
 def stat(url: str) -> Entry | None:
     """None if nothing is there. fsspec's own `exists` would say the same of a server that is down."""
-    with suppress(FileNotFoundError), _request(url, "read") as client:
-        return _entry(url, client.info(url))
-    return None
+    try:
+        return _entry(url, _request(url, "read", lambda client: client.info(url)))
+    except FileNotFoundError:
+        return None
 
 
 def entries(url: str, recursive: bool = False) -> list[Entry]:
     """What a folder holds, sorted. With `recursive`, its files at any depth. A missing folder holds nothing."""
-    url, found = url.rstrip("/"), []
-    with suppress(FileNotFoundError), _request(url, "listed") as client:
-        prefix = client._strip_protocol(url).rstrip("/") + "/"
-        for info in client.find(url, detail=True).values() if recursive else client.ls(url, detail=True):
-            name = info["name"].removeprefix(prefix).rstrip("/")
-            is_marker = info["name"].endswith("/") and info["type"] != "directory"  # As a web console makes them.
-            if name and info["name"].startswith(prefix) and not is_marker:
-                found.append(_entry(f"{url}/{name}", info))
-    return sorted(found)
+    url = url.rstrip("/")
+    try:
+        return sorted(_request(url, "listed", lambda client: _listing(client, url, recursive)))
+    except FileNotFoundError:
+        return []
+
+
+def _listing(client: Any, url: str, recursive: bool) -> list[Entry]:
+    infos = client.find(url, detail=True, on_error="raise").values() if recursive else client.ls(url, detail=True)
+    prefix = client._strip_protocol(url).rstrip("/") + "/"
+    found = []
+    for info in infos:
+        name = info["name"].removeprefix(prefix).rstrip("/")
+        is_marker = info["name"].endswith("/") and info["type"] != "directory"  # As a web console makes them.
+        if name and info["name"].startswith(prefix) and not is_marker:
+            found.append(_entry(f"{url}/{name}", info))
+    return found
 
 
 def read(url: str, start: int | None = None, stop: int | None = None) -> bytes:
-    with _request(url, "read") as client:
-        return client.cat_file(url, start=start, end=stop)
+    return _request(url, "read", lambda client: client.cat_file(url, start=start, end=stop))
 
 
 def write(url: str, data: bytes, replace: bool = True) -> None:
     """Readers see the whole file or none of it. Without `replace`, it fails if the file exists."""
-    with _request(url, "written") as client:
-        _make_parent(client, url)
-        client.pipe_file(url, data, **({} if replace else {"mode": "create"}))
+    options = {} if replace else {"mode": "create"}
+    _request(url, "written", lambda client: _make_parent(client, url))
+    _request(url, "written", lambda client: client.pipe_file(url, data, **options))
 
 
 def upload(path: Path, url: str) -> None:
-    with _request(url, "written") as client:
-        _make_parent(client, url)
-        client.put_file(str(path), url)
+    _request(url, "written", lambda client: _make_parent(client, url))
+    _request(url, "written", lambda client: client.put_file(str(path), url))
 
 
 def _make_parent(client: Any, url: str) -> None:
@@ -143,13 +174,13 @@ def _make_parent(client: Any, url: str) -> None:
 
 
 def download(url: str, path: Path) -> None:
-    with replacing(path) as partial, _request(url, "read") as client:
-        client.get_file(url, str(partial))
+    with replacing(path) as partial:
+        _request(url, "read", lambda client: client.get_file(url, str(partial)))
 
 
 def delete(url: str) -> None:
-    with suppress(FileNotFoundError), _request(url, "deleted") as client:
-        client.rm_file(url)
+    with suppress(FileNotFoundError):
+        _request(url, "deleted", lambda client: client.rm_file(url))
 
 
 def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

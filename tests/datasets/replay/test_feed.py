@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pimm.engines.build import summary
+from pimm.engines.run import timing
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
 from tests.engines.test_resume import Counting, Seekable
@@ -136,9 +136,9 @@ def test_failures_name_their_stage(tmp_path, changes, words):
 
 @pytest.mark.parametrize(("changes", "words"), [({}, "replay each batch 4.0 times"), (replayed(), "8.0 copies")])
 def test_waiting_for_data_is_said_once(tmp_path, monkeypatch, changes, words):
-    measure = summary.slowdown_by_data
+    measure = timing.slowdown_by_data
     timings = {"loading": [20, 35, 5], "stepping": [20, 9, 1], "logging": [20, 1, 1]}
-    monkeypatch.setattr(summary, "slowdown_by_data", lambda _: measure(timings))
+    monkeypatch.setattr(timing, "slowdown_by_data", lambda _: measure(timings))
     train(tmp_path, **changes)
     log = (tmp_path / "train.log").read_text()
     assert log.count("75% of the time goes on waiting for data. Raise num_worker") == 1 and words in log

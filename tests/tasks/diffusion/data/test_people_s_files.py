@@ -225,4 +225,6 @@ def test_sound_that_outlasts_the_video_does_not_lengthen_it(caplog):
             container.mux(sound.encode(silence))
     dataset = VideoFiles("a.mkv", 16, 16, 2, random_start=False, clips_per_video=3, caption="")
     dataset.bind_run(None, None)
-    assert [numbers(sample["video"])[0] for sample in dataset] == pytest.approx([0, 9, 18], abs=1) and "cut off" not in caplog.text
+    assert [numbers(sample["video"])[0] for sample in dataset] == pytest.approx(
+        [0, 9, 18], abs=1
+    ) and "cut off" not in caplog.text

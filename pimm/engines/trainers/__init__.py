@@ -1,1 +1,0 @@
-"""Variants of the default trainer."""
