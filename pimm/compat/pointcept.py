@@ -4,6 +4,7 @@ Name this module in a config: `custom_imports = dict(imports=["pimm.compat.point
 """
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -28,7 +29,7 @@ _HOMES = {
 }
 
 
-def _their_registries() -> dict[str, Any]:
+def _pointcept_registries() -> dict[str, Any]:
     try:
         registries = {name: getattr(import_module(home), name) for name, home in _HOMES.items()}
     except ImportError as error:
@@ -41,26 +42,29 @@ def _their_registries() -> dict[str, Any]:
     return registries
 
 
-def _look_up(ours: Registry, their_get: Any, name: str) -> Any:
-    """How an adopted class finds its parts: the user's own first, then Pointcept's, which it expects, then pimm's."""
-    own = ours.get(name)
-    return own if own is not None and not is_builtin(own) else their_get(name) or own
+def _look_up(registry: Registry, pointcept_get: Callable[[str], Any], name: str) -> Any:
+    """How an adopted class finds its parts: the user's class first, then Pointcept's, which it expects, then pimm's."""
+    registered = registry.get(name)
+    if registered is not None and not is_builtin(registered):
+        return registered
+    return pointcept_get(name) or registered
 
 
 def _share_the_log() -> None:
     import_module("pointcept.utils.logger").logger_initialized["pointcept"] = True  # So it adds no handlers.
-    theirs = logging.getLogger("pointcept")
-    theirs.handlers.clear()
-    theirs.parent, theirs.propagate = get_root_logger(), True
-    theirs.setLevel(logging.INFO)
+    logger = logging.getLogger("pointcept")
+    logger.handlers.clear()
+    logger.parent = get_root_logger()
+    logger.propagate = True
+    logger.setLevel(logging.INFO)
 
 
 def _adopt() -> None:
-    for name, theirs in _their_registries().items():
-        ours = getattr(pimm, name)
-        ours.adopt(AdoptedTesters(theirs) if name == "TESTERS" else theirs, prefer="ours")
+    for name, source in _pointcept_registries().items():
+        registry = getattr(pimm, name)
+        registry.adopt(AdoptedTesters(source) if name == "TESTERS" else source, prefer="ours")
         if name not in ("HOOKS", "TESTERS"):
-            theirs.get = partial(_look_up, ours, theirs.get)
+            source.get = partial(_look_up, registry, source.get)
     _share_the_log()
     # Pointcept's instance code calls this, which NumPy 2.4 removed.
     vars(np).setdefault("in1d", lambda values, among, **options: np.isin(np.ravel(values), among, **options))

@@ -27,9 +27,9 @@ class _ResultLine(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if match := re.fullmatch(r"Val result: (.+) ((?:(?:[\d.]*\d|nan)/?)+)\.?", record.getMessage()):
-            self.figures = dict(
-                zip(match[1].replace(" ", "_").split("/"), map(float, match[2].split("/")), strict=False)
-            )
+            names = match[1].replace(" ", "_").split("/")
+            values = map(float, match[2].split("/"))
+            self.figures = dict(zip(names, values, strict=False))
 
 
 class AdoptedTester:
@@ -43,7 +43,8 @@ class AdoptedTester:
 
     def test(self) -> dict[str, float]:
         """The figures of the tester's last result line. All ranks call this together."""
-        folder, result = Path(self.cfg.save_path).expanduser() / "result", _ResultLine()
+        result = _ResultLine()
+        folder = Path(self.cfg.save_path).expanduser() / "result"
         folder.mkdir(parents=True, exist_ok=True)
         self.tester.model = self.model
         self.tester.logger.addHandler(result)
@@ -70,8 +71,10 @@ class AdoptedTesters:
 
 
 def _builder(kind: type) -> Any:
-    """Builds the adapter, and shows the tester's own name and arguments to the checks of a config."""
+    """Builds the adapter, and shows the tester's name and arguments to the checks of a config."""
     build: Any = partial(AdoptedTester, kind)
-    build.__signature__, build.__doc__ = inspect.signature(kind), kind.__doc__
-    build.__name__, build.__module__ = kind.__name__, kind.__module__
+    build.__signature__ = inspect.signature(kind)
+    build.__doc__ = kind.__doc__
+    build.__name__ = kind.__name__
+    build.__module__ = kind.__module__
     return build

@@ -15,7 +15,7 @@ def is_mixed(mix_prob: float, seed: int, epoch: int, step: int) -> bool:
     return mix_prob > 0 and derive_seed(seed, "mix", epoch, step) < mix_prob * 2**63
 
 
-def merge_pairs(batch: Any) -> dict[str, Any]:
+def merge_pairs(batch: object) -> dict[str, Any]:
     """The batch with samples 2i and 2i+1 as one cloud. Their instance ids stay distinct.
 
     Each sample's `grid_coord` counts from its own corner, so it is worked out again if the batch has `grid_size`.
@@ -23,19 +23,28 @@ def merge_pairs(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping) or "offset" not in batch:
         raise ConfigError("mix_prob needs point clouds, whose samples have an 'offset' key. Set mix_prob=0.")
     merged = dict(batch)
-    ends = batch["offset"].tolist()
     if "instance" in batch:
-        instance = merged["instance"] = batch["instance"].clone()
-        for start, middle, stop in zip([0, *ends[1::2]], ends[::2], ends[1::2], strict=False):
-            if middle > start:
-                second = instance[middle:stop]
-                second[second >= 0] += instance[start:middle].max().clamp(min=-1) + 1
+        merged["instance"] = _distinct_instances(batch["instance"], batch["offset"].tolist())
     for key, value in batch.items():
-        if is_offset_key(key) and isinstance(value, torch.Tensor) and value.ndim == 1 and not value.is_floating_point():
+        if is_offset_key(key) and _is_integer_vector(value):
             merged[key] = torch.cat([value[1:-1:2], value[-1:]])
     if "grid_size" in batch and "grid_coord" in batch:
         merged["grid_coord"] = _voxels(merged)
     return merged
+
+
+def _is_integer_vector(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 1 and not value.is_floating_point()
+
+
+def _distinct_instances(instance: torch.Tensor, ends: list[int]) -> torch.Tensor:
+    """A copy in which the ids of each pair's second cloud follow those of its first. Negative ids stay."""
+    instance = instance.clone()
+    clouds = instance.tensor_split(ends[:-1])
+    for first, second in zip(clouds[::2], clouds[1::2], strict=False):
+        if len(first):
+            second[second >= 0] += first.max().clamp(min=-1) + 1
+    return instance
 
 
 def _voxels(batch: Mapping[str, Any]) -> torch.Tensor:

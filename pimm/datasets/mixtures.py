@@ -16,7 +16,10 @@ class TakingTurns:
     """
 
     def __init__(self, parts: Sequence[range], turns: Sequence[int], loop: int, step_size: int, seed: int) -> None:
-        self.parts, self.turns, self.loop, self.step_size = parts, turns, loop, step_size
+        self.parts = parts
+        self.turns = turns
+        self.loop = loop
+        self.step_size = step_size
         self._orders = [ShuffledOrder(len(part), derive_seed(seed, "part", i)) for i, part in enumerate(parts)]
         self._starts = [0, *accumulate(turns)]
         self._cycles, rest = divmod(max(len(parts[0]) * loop // step_size, 1), turns[0])
@@ -32,18 +35,24 @@ class TakingTurns:
         step, place = divmod(position, self.step_size)
         cycle, turn = divmod(step, self._starts[-1])
         number = bisect_right(self._starts, turn) - 1
-        part, steps_a_cycle = self.parts[number], self.turns[number]
-        earlier = self._cycles * steps_a_cycle * self.step_size if number else len(part) * self.loop
-        drawn = pass_index * earlier + (cycle * steps_a_cycle + turn - self._starts[number]) * self.step_size + place
+        part = self.parts[number]
+        earlier_steps = cycle * self.turns[number] + turn - self._starts[number]
+        drawn = pass_index * self._samples_per_pass(number) + earlier_steps * self.step_size + place
         shuffle, row = divmod(drawn, len(part))
         return part[self._orders[number].slots(shuffle, row, row + 1)[0]]
+
+    def _samples_per_pass(self, number: int) -> int:
+        if number == 0:
+            return len(self.parts[0]) * self.loop
+        return self._cycles * self.turns[number] * self.step_size
 
 
 class PartlySampled:
     """Shuffles `limit` of the indices in `part`, drawn anew for each pass, with all the rest of range(`size`)."""
 
     def __init__(self, size: int, part: range, limit: int, seed: int) -> None:
-        self.part, self.limit = part, min(limit, len(part))
+        self.part = part
+        self.limit = min(limit, len(part))
         self._whole = ShuffledOrder(size - len(part) + self.limit, seed)
         self._drawn = ShuffledOrder(len(part), derive_seed(seed, "part"))
 

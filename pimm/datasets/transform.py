@@ -13,7 +13,13 @@ from pimm.tasks.points.transforms.color import (
 )
 from pimm.tasks.points.transforms.elastic import ElasticDistortion
 from pimm.tasks.points.transforms.entries import Collect, Copy, ToTensor, Update
-from pimm.tasks.points.transforms.features import LogTransform, RandomColorDrop, RandomDropColor, RandomDropNormal
+from pimm.tasks.points.transforms.features import (
+    LogTransform,
+    NormalizeFeatures,
+    RandomColorDrop,
+    RandomDropColor,
+    RandomDropNormal,
+)
 from pimm.tasks.points.transforms.geometry import (
     CenterShift,
     NormalizeCoord,
@@ -24,6 +30,7 @@ from pimm.tasks.points.transforms.geometry import (
     RandomRotateTargetAngle,
     RandomScale,
     RandomShift,
+    RobustCenterShift,
 )
 from pimm.tasks.points.transforms.grid import GridSample
 from pimm.tasks.points.transforms.points import select_points
@@ -43,6 +50,7 @@ __all__ = [
     "LogTransform",
     "NormalizeColor",
     "NormalizeCoord",
+    "NormalizeFeatures",
     "PointClip",
     "RandomColorDrop",
     "RandomDropColor",
@@ -54,6 +62,7 @@ __all__ = [
     "RandomRotateTargetAngle",
     "RandomScale",
     "RandomShift",
+    "RobustCenterShift",
     "ShufflePoint",
     "SphereCrop",
     "ToTensor",

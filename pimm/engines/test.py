@@ -85,7 +85,7 @@ class TesterBase:
         """`mIoU`, `mAcc` and `allAcc`, or nothing for data without labels. All ranks call this together."""
         with uploading_results(self.cfg):
             comm.on_main(self._write, self.run_pass(self.test_loader))
-        return self.report.figures()
+        return self.report.metrics()
 
     def run_pass(self, loader: Any) -> list[Any]:
         """Fill a new `report` from all ranks. Returns, on rank 0, what `test_batch` has returned on all of them."""
@@ -135,7 +135,7 @@ class TesterBase:
 
     def _write(self, entries: list[Any]) -> None:
         self.finish(entries)
-        metrics = self.report.figures()
+        metrics = self.report.metrics()
         write_atomically(self.result_folder / "per_class.csv", self.report.csv().encode())
         if metrics:
             for line in self.report.lines():

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from pimm.datasets.loading.batches import MicroBatch
 from pimm.engines.hooks.builder import HOOKS
@@ -16,7 +17,8 @@ from pimm.utils.errors import ConfigError
 class ClsEvaluator(Evaluator):
     """Scores `cls_logits` against `category` after each round, counting every sample once. Selects on `allAcc`."""
 
-    metric, amp = "allAcc", False
+    metric = "allAcc"
+    amp = False
 
     def __init__(self, select_best: bool = True, is_ema: bool = False) -> None:
         self.select_best = select_best
@@ -30,14 +32,18 @@ class ClsEvaluator(Evaluator):
         scores = self.scores(self._score)
         if "counts" not in scores:
             raise ConfigError("data.val gave no batch.")
-        loss = {"loss": scores["loss"].mean} if "loss" in scores else {}
+        metrics = {}
+        if "loss" in scores:
+            metrics["loss"] = scores["loss"].mean
         counts = torch.as_tensor(scores["counts"].total).long()
-        return loss | summarize(counts, self.trainer.cfg.data.get("ignore_index", -1))
+        return metrics | summarize(counts, self.trainer.cfg.data.get("ignore_index", -1))
 
-    def _score(self, model: Any, batch: MicroBatch) -> dict[str, Any]:
-        outputs, data = model(batch.data), self.trainer.cfg.data
+    def _score(self, model: nn.Module, batch: MicroBatch) -> dict[str, Any]:
+        outputs = model(batch.data)
         if "cls_logits" not in outputs or "category" not in batch.data:
             raise KeyError("ClsEvaluator needs 'cls_logits' from the model and 'category' in the batch.")
-        logits, classes = outputs["cls_logits"], data.get("num_classes") or outputs["cls_logits"].shape[1]
+        logits = outputs["cls_logits"]
+        data = self.trainer.cfg.data
+        classes = data.get("num_classes") or logits.shape[1]
         counts = class_counts(logits.argmax(1), batch.data["category"], classes, data.get("ignore_index", -1))
         return loss_of(outputs, batch) | {"counts": (counts, 1)}

@@ -22,13 +22,22 @@ def _add_cloud(view: View, fields: dict[str, Any], ignore_index: int) -> None:
     if coord.ndim != 2 or coord.shape[1] < 2:
         return
     view.sizes.append(f"{len(coord):,} points")
-    coord = np.nan_to_num(np.pad(coord, [(0, 0), (0, 1)])[:, :3])
-    per_point = {key: to_array(own) for key, own in fields.items() if np.shape(own)[:1] == (len(coord),)}
-    colors = {}
-    if "segment" in per_point:
-        labels = per_point["segment"].reshape(len(coord), -1)[:, 0].astype(np.int64)
-        colors["segment"] = class_colors(np.where(labels == ignore_index, -1, labels))
-    for key in per_point.keys() & {"color", "feat"}:
-        colors[key] = to_bytes(np.resize(per_point[key].reshape(len(coord), -1).T, (3, len(coord))).T)
-    for key, own in sorted(colors.items() or [("height", to_bytes(coord[:, [2, 2, 2]]) // 2)], reverse=True):
-        view.pictures[f"points by {key}"] = [draw_cloud(coord, own, _SIDE)]
+    coord = np.nan_to_num(np.pad(coord, [(0, 0), (0, 1)])[:, :3])  # A flat cloud gets z = 0.
+    colorings = _colorings(fields, len(coord), ignore_index) or {"height": to_bytes(coord[:, [2, 2, 2]]) // 2}
+    for key, colors in colorings.items():
+        view.pictures[f"points by {key}"] = [draw_cloud(coord, colors, _SIDE)]
+
+
+def _colorings(fields: dict[str, Any], size: int, ignore_index: int) -> dict[str, np.ndarray]:
+    """Colours (size, 3) from each of the labels, the features and the colours that the sample has."""
+    colorings = {}
+    for key in ("segment", "feat", "color"):
+        if key not in fields or np.shape(fields[key])[:1] != (size,):
+            continue
+        columns = to_array(fields[key]).reshape(size, -1)
+        if key == "segment":
+            labels = columns[:, 0].astype(np.int64)
+            colorings[key] = class_colors(np.where(labels == ignore_index, -1, labels))
+        else:
+            colorings[key] = to_bytes(columns[:, np.arange(3) % columns.shape[1]])
+    return colorings

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from pimm import HookBase
-from pimm.config import make_config
+from pimm.cli import main
+from pimm.config import load_config, make_config
 from pimm.engines.train import Trainer
 from pimm.models import build_model
 from tests.pretend_gpu import on_pretend_gpu
@@ -64,6 +65,21 @@ def test_a_scannet_sized_step_keeps_to_its_counts():
     launches, waits = on_pretend_gpu(count_scannet_step)
     print(launches, waits)
     assert launches <= 4000 and sum(waits.values()) <= 6, (launches, waits)
+
+
+def count_starter_step():
+    main(["init", "project", "--task", "segmentation"])
+    # The counts follow the model, so the tiles can be small. All else is what the starter chooses on a GPU.
+    options = dict(save_path="run", max_iter=3, tile_points=400, num_worker=0, evaluate=False)
+    cfg = load_config("project/config.py", options)
+    assert cfg.enable_amp and cfg.amp_dtype == "bfloat16"
+    return counted(cfg)
+
+
+def test_the_starter_s_step_keeps_to_its_counts():
+    launches, waits = on_pretend_gpu(count_starter_step)
+    print(launches, waits)
+    assert launches <= 1800 and sum(waits.values()) <= 6, (launches, waits)
 
 
 def compare_with_the_cpu(version):

@@ -96,6 +96,7 @@ EXPERIMENT = """
         num_classes=3,
         ignore_index=-1,
         names=NAMES,
+        allow_overlap=True,
         train=dict(
             type=dataset_type,
             split=("train", "val"),

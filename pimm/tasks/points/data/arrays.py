@@ -4,12 +4,24 @@ from collections.abc import Mapping
 
 import numpy as np
 
+Cloud = dict[str, np.ndarray]
+
 LABELS = ("segment", "instance")
+#: The usual features, with their numbers of columns where those are fixed.
 _COLUMNS = {"coord": 3, "normal": 3, "color": None, "strength": None}
-_FAR = 2**10  # Nearer to the origin than this many metres, float32 holds a tenth of a millimetre.
+#: Nearer to the origin than this many metres, float32 holds a tenth of a millimetre.
+FAR = 2**10
 
 
-def checked_cloud(arrays: Mapping[str, np.ndarray], source: str, names: Mapping[str, str]) -> dict[str, np.ndarray]:
+def checked_cloud(arrays: Mapping[str, np.ndarray], source: str, names: Mapping[str, str]) -> Cloud:
+    """`converted_cloud`, for a cloud that must have points."""
+    cloud = converted_cloud(arrays, source, names)
+    if len(cloud["coord"]) == 0:
+        raise ValueError(f"Sample {source}: the cloud is empty: {names.get('coord', 'coord')} has no points.")
+    return cloud
+
+
+def converted_cloud(arrays: Mapping[str, np.ndarray], source: str, names: Mapping[str, str]) -> Cloud:
     """Labels become int32 (N,), and the usual features float32 (N, C). Other arrays pass as they are.
 
     Coordinates far from the origin become float64, and 16-bit colours run from 0 to 255. An error names `source`,
@@ -17,14 +29,13 @@ def checked_cloud(arrays: Mapping[str, np.ndarray], source: str, names: Mapping[
     """
     try:
         cloud = {key: _converted(key, values, names.get(key, key)) for key, values in arrays.items()}
-        size, coord_name = len(cloud["coord"]), names.get("coord", "coord")
-        if not size:
-            raise ValueError(f"the cloud is empty: {coord_name} has no points.")
-        for key in (*_COLUMNS, *LABELS):
-            if key in cloud and len(cloud[key]) != size:
-                raise ValueError(f"{names.get(key, key)} has {len(cloud[key])} rows, but {coord_name} has {size}.")
     except ValueError as error:
         raise ValueError(f"Sample {source}: {error}") from None
+    size = len(cloud["coord"])
+    for key in (*_COLUMNS, *LABELS):
+        if size and key in cloud and len(cloud[key]) != size:
+            counts = f"{names.get(key, key)} has {len(cloud[key])} rows, but {names.get('coord', 'coord')} has {size}"
+            raise ValueError(f"Sample {source}: {counts}.")
     return cloud
 
 
@@ -32,12 +43,15 @@ def mapped_labels(codes: np.ndarray, table: Mapping[int, int], ignore_index: int
     """The class of each code, as int32. In `table`, -1 means ignored. A code that it lacks is an error."""
     known = np.array(sorted(table))
     places = np.searchsorted(known, codes).clip(max=len(known) - 1)
-    if (strange := codes[known[places] != codes]).size:
+    unknown = codes[known[places] != codes]
+    if unknown.size:
         raise ValueError(
-            f"Sample {source} has the label codes {np.unique(strange)[:10].tolist()}, which its table lacks. "
+            f"Sample {source} has the label codes {np.unique(unknown)[:10].tolist()}, which its table lacks. "
             "In label_map, give each code a class, or -1 to ignore it."
         )
-    return np.array([ignore_index if table[code] == -1 else table[code] for code in known], dtype=np.int32)[places]
+    classes = np.array([table[code] for code in known], dtype=np.int32)
+    classes[classes == -1] = ignore_index
+    return classes[places]
 
 
 def _converted(key: str, values: np.ndarray, name: str) -> np.ndarray:
@@ -47,13 +61,18 @@ def _converted(key: str, values: np.ndarray, name: str) -> np.ndarray:
         raise ValueError(f"{name} must hold numbers, not {values.dtype}.")
     if key in LABELS:
         return _labels(values, name)
-    is_far = (
-        key == "coord" and values.dtype != np.float32 and values.size and max(values.max(), -float(values.min())) > _FAR
-    )
-    features = _features(values, name, _COLUMNS[key], np.float64 if is_far else np.float32)
+    dtype = np.float64 if key == "coord" and _needs_float64(values) else np.float32
+    features = _features(values, name, _COLUMNS[key], dtype)
     # By its values, since many files keep 8-bit colours in 16-bit fields.
-    is_deep = key == "color" and values.dtype == np.uint16 and values.max(initial=0) > 255
-    return features / 257 if is_deep else features
+    if key == "color" and values.dtype == np.uint16 and values.max(initial=0) > 255:
+        return features / 257
+    return features
+
+
+def _needs_float64(coord: np.ndarray) -> bool:
+    if coord.dtype == np.float32 or coord.size == 0:
+        return False
+    return bool(coord.max() > FAR or float(coord.min()) < -FAR)
 
 
 def _labels(values: np.ndarray, name: str) -> np.ndarray:
@@ -68,7 +87,7 @@ def _labels(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def _features(values: np.ndarray, name: str, columns: int | None, dtype: type) -> np.ndarray:
-    if values.ndim == 1 and (columns is None or not values.size):
+    if values.ndim == 1 and (columns is None or values.size == 0):
         values = values[:, None]
     if values.ndim != 2 or (values.size and columns not in (None, values.shape[1])):
         raise ValueError(f"{name} has shape {values.shape}, and must be (points, {columns or 'channels'}).")

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping
+import shutil
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from pimm.tasks.points.data.arrays import checked_cloud
 from pimm.utils import fs
 from pimm.utils.errors import ConfigError, suggest
+from pimm.utils.fs.cache import written_once
 
+_SIZES = ".sizes.json"
 # The files of each remote sample folder, from one listing of its whole split.
 _remote_files: dict[str, list[str]] = {}
 
@@ -70,7 +73,8 @@ def _subfolders(path: fs.AnyPath) -> list[str]:
         names = {folder.removeprefix(path.url).lstrip("/").partition("/")[0] for folder in _list_remote(path)}
         return [str(path / name) for name in sorted(names) if name and not name.startswith((".", "__"))]
     with os.scandir(path) as entries:
-        return sorted(e.path for e in entries if (e.is_dir() or _dangles(e)) and not e.name.startswith((".", "__")))
+        visible = [entry for entry in entries if not entry.name.startswith((".", "__"))]
+    return sorted(entry.path for entry in visible if entry.is_dir() or _dangles(entry))
 
 
 def _dangles(entry: os.DirEntry[str]) -> bool:
@@ -95,9 +99,11 @@ def _read_listing(path: fs.AnyPath, root: fs.AnyPath) -> list[str]:
 
 
 def _file_names(folder: str) -> list[str]:
-    if fs.is_url(folder) and folder not in _remote_files:
+    if not fs.is_url(folder):
+        return os.listdir(folder)
+    if folder not in _remote_files:
         _list_remote(fs.as_path(folder))
-    return _remote_files.get(folder, []) if fs.is_url(folder) else os.listdir(folder)
+    return _remote_files.get(folder, [])
 
 
 def remote_arrays(folder: object, parts: Collection[str]) -> list[fs.Span]:
@@ -105,6 +111,16 @@ def remote_arrays(folder: object, parts: Collection[str]) -> list[fs.Span]:
     wanted = {f"{part}.npy".lower() for part in parts}
     names = _remote_files.get(folder, []) if isinstance(folder, str) else []
     return [fs.Span(f"{folder}/{name}") for name in names if name.lower() in wanted]
+
+
+def array_files(path: str, parts: Collection[str]) -> list[str]:
+    """The files that `read_arrays` would read, or `path` itself if it is a local file."""
+    if fs.is_url(path):
+        return [span.url for span in remote_arrays(path, parts)]
+    if not os.path.isdir(path):
+        return [path] if os.path.isfile(path) else []
+    wanted = {f"{part}.npy".lower() for part in parts}
+    return [os.path.join(path, name) for name in sorted(os.listdir(path)) if name.lower() in wanted]
 
 
 def read_arrays(folder: str, parts: Collection[str]) -> dict[str, np.ndarray]:
@@ -130,6 +146,27 @@ def checked_arrays(folder: str, arrays: Mapping[str, np.ndarray]) -> dict[str, n
 def read_cloud(folder: str, parts: Collection[str]) -> dict[str, np.ndarray]:
     """Those of `parts` that the folder holds, checked and converted as `checked_cloud` says."""
     return checked_arrays(folder, read_arrays(folder, parts))
+
+
+def cached_folder(folder: Path, write: Callable[[Path], None]) -> Path:
+    """`written_once`, which also writes the folder again if a file in it is missing or cut short."""
+
+    def write_with_sizes(scratch: Path) -> None:
+        write(scratch)
+        sizes = {str(file.relative_to(scratch)): file.stat().st_size for file in scratch.rglob("*") if file.is_file()}
+        (scratch / _SIZES).write_text(json.dumps(sizes))
+
+    if folder.exists() and not _is_whole(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    return written_once(folder, write_with_sizes)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / _SIZES).read_bytes())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
 
 
 def file_key(path: fs.AnyPath, *settings: object) -> str:

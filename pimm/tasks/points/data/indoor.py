@@ -30,8 +30,11 @@ def _write_rows(path: Path, values: np.ndarray) -> None:
 class ScanNetDataset(DefaultDataset):
     """ScanNet's 20 classes.
 
-    For its data-efficient benchmark, `lr_file` lists the scenes to train on, and `la_file` maps each scene to the rows
-    that keep their labels. `if_color=False` makes all colours 0.
+    Args:
+        lr_file: For the data-efficient benchmark, a text file that lists the scenes to train on.
+        la_file: For that benchmark too, a file that maps each scene to the rows that keep their labels.
+        allow_pickle: Lets `la_file` run code, if it holds more than plain values and arrays.
+        if_color: False makes all colours 0.
     """
 
     VALID_ASSETS: Sequence[str] = ("coord", "color", "normal", "segment20", "instance")
@@ -60,15 +63,21 @@ class ScanNetDataset(DefaultDataset):
 
     def read_cloud(self, entry: str) -> Sample:
         arrays = read_arrays(entry, self.VALID_ASSETS)
-        cloud = checked_arrays(entry, {"segment" if key.startswith("segment") else key: arrays[key] for key in arrays})
+        for key in list(arrays):
+            if key.startswith("segment"):
+                arrays["segment"] = arrays.pop(key)
+        cloud = checked_arrays(entry, arrays)
         if not self.if_color:
             cloud["color"] = np.zeros(cloud["coord"].shape, dtype=np.float32)
         if self.la is not None and "segment" in cloud:
-            if os.path.basename(entry) not in self.la:
+            scene = os.path.basename(entry)
+            if scene not in self.la:
                 raise ValueError(f"Sample {entry} is not in la_file.")
-            rows = cloud["sampled_index"] = np.asarray(self.la[os.path.basename(entry)], dtype=np.int64)
-            labels, cloud["segment"] = cloud["segment"], np.full_like(cloud["segment"], self.ignore_index)
-            cloud["segment"][rows] = labels[rows]
+            rows = np.asarray(self.la[scene], dtype=np.int64)
+            labels = np.full_like(cloud["segment"], self.ignore_index)
+            labels[rows] = cloud["segment"][rows]
+            cloud["segment"] = labels
+            cloud["sampled_index"] = rows
         return cloud
 
     def write_submission(self, folder: Path, name: str, classes: np.ndarray) -> None:
@@ -115,7 +124,8 @@ class S3DISDataset(DefaultDataset):
         if counts is not None:
             file = io.BytesIO()
             torch.save(dict(zip(("intersection", "union", "target"), counts, strict=True)), file)
-            write_atomically(folder / f"{'-'.join(Path(split).stem for split in self.splits)}.pth", file.getvalue())
+            areas = "-".join(Path(split).stem for split in self.splits)
+            write_atomically(folder / f"{areas}.pth", file.getvalue())
 
 
 @DATASETS.register_module()

@@ -35,8 +35,9 @@ class SemanticKITTIDataset(DefaultDataset):
     def get_data_list(self) -> list[str]:
         if not set(self.splits) <= set(_KITTI_SEQUENCES):
             raise ConfigError(f"split={self.split!r} must name 'train', 'val' or 'test'.")
-        names = [f"dataset/sequences/{n:02d}/velodyne" for split in self.splits for n in _KITTI_SEQUENCES[split]]
-        return [str(scan) for name in names for scan in sorted(split_path(self.data_root, name).glob("[!.]*.bin"))]
+        sequences = [sequence for split in self.splits for sequence in _KITTI_SEQUENCES[split]]
+        folders = [split_path(self.data_root, f"dataset/sequences/{sequence:02d}/velodyne") for sequence in sequences]
+        return [str(scan) for folder in folders for scan in sorted(folder.glob("[!.]*.bin"))]
 
     def get_data_name(self, idx: int) -> str:
         scan = Path(self.sample_id(idx))
@@ -47,7 +48,9 @@ class SemanticKITTIDataset(DefaultDataset):
         return next(split for split, sequences in _KITTI_SEQUENCES.items() if sequence in sequences)
 
     def read_cloud(self, entry: str) -> Sample:
-        scan, labels = _read_scan(Path(entry), 4), Path(entry).parents[1] / "labels" / f"{Path(entry).stem}.label"
+        path = Path(entry)
+        scan = _read_scan(path, 4)
+        labels = path.parents[1] / "labels" / f"{path.stem}.label"
         arrays = {"coord": scan[:, :3], "strength": scan[:, 3:]}
         if labels.exists():
             codes = np.fromfile(labels, dtype="<u4") & 0xFFFF
@@ -62,10 +65,14 @@ class SemanticKITTIDataset(DefaultDataset):
 
 @DATASETS.register_module()
 class NuScenesDataset(DefaultDataset):
-    """Reads the scans under `<data_root>/raw/` that `info/nuscenes_infos_<sweeps>sweeps_<split>.pkl` lists."""
+    """Reads the scans under `<data_root>/raw/` that `info/nuscenes_infos_<sweeps>sweeps_<split>.pkl` lists.
+
+    `allow_pickle` lets that index run code, if it holds more than plain values and arrays.
+    """
 
     def __init__(self, sweeps: int = 10, allow_pickle: bool = False, **kwargs: Any) -> None:
-        self.sweeps, self.allow_pickle = sweeps, allow_pickle
+        self.sweeps = sweeps
+        self.allow_pickle = allow_pickle
         super().__init__(**kwargs)
 
     def get_data_list(self) -> list[dict[str, Any]]:
@@ -84,8 +91,13 @@ class NuScenesDataset(DefaultDataset):
     def sample_id(self, idx: int) -> str:
         return self.data_list[idx % len(self.data_list)]["lidar_path"]
 
+    def source_files(self) -> list[str]:
+        raw = Path(self.data_root, "raw").expanduser()
+        return [str(raw / entry["lidar_path"]) for entry in self.data_list]
+
     def read_cloud(self, entry: dict[str, Any]) -> Sample:
-        raw, source = Path(self.data_root, "raw").expanduser(), entry["lidar_path"]
+        raw = Path(self.data_root, "raw").expanduser()
+        source = entry["lidar_path"]
         scan = _read_scan(raw / source, 5)
         arrays = {"coord": scan[:, :3], "strength": scan[:, 3:4] / 255}
         if "gt_segment_path" in entry:
@@ -118,22 +130,28 @@ class WaymoDataset(NestedDataset):
     ) -> None:
         if not timestamp or timestamp[0] != 0:
             raise ConfigError(f"timestamp={timestamp} must begin with 0, the frame itself.")
-        self.timestamp, self.reference_label, self.timing_embedding = timestamp, reference_label, timing_embedding
+        self.timestamp = timestamp
+        self.reference_label = reference_label
+        self.timing_embedding = timing_embedding
         super().__init__(**kwargs)
 
     def get_data(self, idx: int) -> Sample:
         idx %= len(self.data_list)
-        sequence = os.path.dirname(self.data_list[idx])
-        frames: list[Sample] = []
-        for step in self.timestamp:
-            if 0 <= idx + step < len(self.data_list) and os.path.dirname(self.data_list[idx + step]) == sequence:
-                frame = super().get_data(idx + step)
-                if self.timing_embedding:
-                    frame["strength"] = np.pad(frame["strength"], ((0, 0), (0, 1)), constant_values=step)
-                frames.append(self._seen_from(frames[0], frame) if frames else frame)
-        return frames[0] | {
-            key: np.concatenate([frame[key] for frame in frames]) for key in POINT_KEYS if key in frames[0]
-        }
+        main = self._frame(idx, 0)
+        steps = [step for step in self.timestamp[1:] if self._in_same_sequence(idx, idx + step)]
+        frames = [main, *(self._seen_from(main, self._frame(idx, step)) for step in steps)]
+        return main | {key: np.concatenate([frame[key] for frame in frames]) for key in POINT_KEYS if key in main}
+
+    def _frame(self, idx: int, step: int) -> Sample:
+        frame = super().get_data(idx + step)
+        if self.timing_embedding:
+            frame["strength"] = np.pad(frame["strength"], ((0, 0), (0, 1)), constant_values=step)
+        return frame
+
+    def _in_same_sequence(self, idx: int, other: int) -> bool:
+        if not 0 <= other < len(self.data_list):
+            return False
+        return os.path.dirname(self.data_list[other]) == os.path.dirname(self.data_list[idx])
 
     def _seen_from(self, main: Sample, frame: Sample) -> Sample:
         motion = np.linalg.solve(main["pose"], frame["pose"])

@@ -3,6 +3,7 @@
 import copy
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from pimm.utils.fs.cache import cache_dir, write_atomically
 
 def farthest_points(coord: np.ndarray, count: int) -> np.ndarray:
     """`count` rows, from row 0 on, each the farthest from those before it."""
-    axes, rows = np.ascontiguousarray(coord.T), np.zeros(min(count, len(coord)), dtype=np.int64)
+    axes = np.ascontiguousarray(coord.T)
+    rows = np.zeros(min(count, len(coord)), dtype=np.int64)
     distances = np.full(len(coord), np.inf, dtype=coord.dtype)
     for turn in range(1, len(rows)):
         np.minimum(distances, np.square(axes - axes[:, rows[turn - 1], None]).sum(axis=0), out=distances)
@@ -31,8 +33,13 @@ def farthest_points(coord: np.ndarray, count: int) -> np.ndarray:
 class ModelNetDataset(DefaultDataset):
     """Reads the shapes that `<data_root>/modelnet40_<split>.txt` lists, and keeps `num_points` of each.
 
-    With `save_record`, the chosen points go to the cache folder. With `test_mode`, an item has a `voting_list`: one
-    view for each entry of `test_cfg.aug_transform`.
+    With `test_mode`, an item has a `voting_list`: one view for each entry of `test_cfg.aug_transform`.
+
+    Args:
+        class_names: The shapes' folders, in the order of their class numbers.
+        uniform_sampling: True keeps the farthest points, and False the first ones.
+        save_record: Keeps the chosen points in the cache folder.
+        if_color: Adds a `color` of zeros.
     """
 
     def __init__(
@@ -47,8 +54,10 @@ class ModelNetDataset(DefaultDataset):
         **kwargs: Any,
     ) -> None:
         self.class_names = list(class_names or ())
-        self.num_points, self.uniform_sampling = num_points, uniform_sampling
-        self.save_record, self.if_color = save_record, if_color
+        self.num_points = num_points
+        self.uniform_sampling = uniform_sampling
+        self.save_record = save_record
+        self.if_color = if_color
         super().__init__(split, data_root, **kwargs)
         if self.test_mode and self.splitters:
             raise ConfigError("test_cfg takes only aug_transform and post_transform here.")
@@ -73,13 +82,12 @@ class ModelNetDataset(DefaultDataset):
 
     def _rows(self, path: Path) -> np.ndarray:
         record = cache_dir("modelnet-v1", f"{file_key(path, self.num_points, self.uniform_sampling)}.npy")
-        if record.exists():
+        with suppress(OSError, ValueError, EOFError):  # It is not there yet, or damaged.
             return np.load(record)
         rows = np.loadtxt(read_lines(path), delimiter=",", dtype=np.float32, ndmin=2)
-        if self.num_points is not None:
-            rows = rows[
-                farthest_points(rows[:, :3], self.num_points) if self.uniform_sampling else slice(self.num_points)
-            ]
+        if self.num_points is not None and self.uniform_sampling:
+            rows = rows[farthest_points(rows[:, :3], self.num_points)]
+        rows = rows[: self.num_points]
         if self.save_record:
             file = io.BytesIO()
             np.save(file, rows)
@@ -90,6 +98,5 @@ class ModelNetDataset(DefaultDataset):
         sample = self.get_data(idx)
         whole = {"name": sample["name"], "category": sample.pop("category")}
         sample = self.transform(sample)
-        return whole | {
-            "voting_list": [self.post_transform(view(copy.deepcopy(sample))) for view in self.aug_transform]
-        }
+        views = [self.post_transform(view(copy.deepcopy(sample))) for view in self.aug_transform]
+        return whole | {"voting_list": views}

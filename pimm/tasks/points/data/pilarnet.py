@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pimm.datasets.builder import DATASETS
-from pimm.tasks.points.data.defaults import DefaultDataset
+from pimm.tasks.points.data.defaults import DefaultDataset, TransformConfig
 from pimm.tasks.points.data.folders import local_root
 from pimm.tasks.points.transforms.points import POINT_KEYS, Sample
 from pimm.utils.errors import ConfigError, import_extra
@@ -26,14 +26,23 @@ def _renumbered(ids: np.ndarray) -> np.ndarray:
 class PILArNetH5Dataset(DefaultDataset):
     """The events in `<data_root>/*<split>/*.h5` that store at least `min_points` points, up to `max_len` of them.
 
-    `data_root` defaults to $PILARNET_DATA_ROOT_<REVISION>, and then to ~/.cache/pimm/pilarnet/<revision>.
+    An event has `coord`, `energy`, `momentum`, `vertex`, `segment_motif`, `segment_pid`, `segment_interaction`,
+    `instance_particle`, `instance_interaction` and, in v3, `is_primary`. Labels are (N, 1).
+
+    Args:
+        data_root: By default $PILARNET_DATA_ROOT_<REVISION>, and then ~/.cache/pimm/pilarnet/<revision>.
+        energy_threshold: If above 0, only points with more energy are kept.
+        remove_low_energy_scatters: Leaves out each event's first cluster, which holds them.
+        old_pid_mapping: A point without a particle type gets the class 6, not 5.
+        revision: "v1", "v2" or "v3", the files' layout.
+        overlay_n_events: Must be 1, so that the other `overlay_*` arguments have no effect.
     """
 
     def __init__(
         self,
         data_root: str | None = None,
         split: str | Sequence[str] = "train",
-        transform: Sequence[Any] | None = None,
+        transform: Sequence[TransformConfig] | None = None,
         test_mode: bool = False,
         test_cfg: Mapping[str, Any] | None = None,
         loop: int = 1,
@@ -52,8 +61,11 @@ class PILArNetH5Dataset(DefaultDataset):
             raise ConfigError(f"revision={revision!r} must be one of {', '.join(_WIDTHS)}.")
         if overlay_n_events != 1:
             raise ConfigError(f"overlay_n_events={overlay_n_events} is not supported. mix_prob merges events in pairs.")
-        self.energy_threshold, self.min_points, self.max_len = energy_threshold, min_points, max_len
-        self.remove_low_energy_scatters, self.old_pid_mapping = remove_low_energy_scatters, old_pid_mapping
+        self.energy_threshold = energy_threshold
+        self.min_points = min_points
+        self.max_len = max_len
+        self.remove_low_energy_scatters = remove_low_energy_scatters
+        self.old_pid_mapping = old_pid_mapping
         self.revision = revision
         root = data_root or os.environ.get(self._variable) or f"~/.cache/pimm/pilarnet/{revision}"
         super().__init__(split, root, transform, test_mode, test_cfg, ignore_index=ignore_index, loop=loop)
@@ -68,7 +80,8 @@ class PILArNetH5Dataset(DefaultDataset):
         self.files = sorted({file for split in self.splits for file in root.glob(f"*{split}/[!.]*.h5")})
         if not self.files:
             raise ConfigError(f"No file matches {root}/*{self.splits[0]}/*.h5. Set data_root, or ${self._variable}.")
-        events, limit = np.empty((0, 2), dtype=np.int64), self.max_len if self.max_len > 0 else None
+        events = np.empty((0, 2), dtype=np.int64)
+        limit = self.max_len if self.max_len > 0 else None
         for number, file in enumerate(self.files):
             if limit is None or len(events) < limit:
                 rows = np.flatnonzero(self._sizes(file) >= self.min_points)
@@ -101,13 +114,18 @@ class PILArNetH5Dataset(DefaultDataset):
         number, row = self.data_list[idx % len(self.data_list)]
         return f"{self.files[number]}_{row}"
 
+    def source_files(self) -> list[str]:
+        return [str(file) for file in self.files]
+
     def _tables(self, idx: int) -> tuple[np.ndarray, np.ndarray]:
         """The event's points (N, 8), and each one's row (N, 12) of `cluster` and `cluster_extra`, as v3 has them."""
-        (number, row), (width, extra_width) = self.data_list[idx % len(self.data_list)], _WIDTHS[self.revision]
+        number, row = self.data_list[idx % len(self.data_list)]
+        width, extra_width = _WIDTHS[self.revision]
         misfit = f"Sample {self.sample_id(idx)} does not have the tables of revision={self.revision!r}."
         with self._open(self.files[number]) as tables:
             try:
-                points, stored = tables["point"][row].reshape(-1, 8), tables["cluster"][row].reshape(-1, width)
+                points = tables["point"][row].reshape(-1, 8)
+                stored = tables["cluster"][row].reshape(-1, width)
                 clusters = np.tile([0.0] * 5 + [-1] + [0] * 6, (len(stored), 1))
                 clusters[:, :width] = stored
                 if extra_width:
@@ -117,7 +135,9 @@ class PILArNetH5Dataset(DefaultDataset):
         sizes = clusters[:, 0].astype(np.int64)
         if sizes.sum() != len(points) or (sizes < 0).any():
             raise ValueError(misfit)
-        kept = points[:, 3] > self.energy_threshold if self.energy_threshold > 0 else np.ones(len(points), dtype=bool)
+        kept = np.ones(len(points), dtype=bool)
+        if self.energy_threshold > 0:
+            kept = points[:, 3] > self.energy_threshold
         if self.remove_low_energy_scatters:
             kept[: sizes[0]] = False
         return points[kept], np.repeat(clusters, sizes, axis=0)[kept]
@@ -125,12 +145,14 @@ class PILArNetH5Dataset(DefaultDataset):
     def get_data(self, idx: int) -> Sample:
         points, clusters = self._tables(idx)
         _, _, group, interaction, motif, pid, _, momentum, *_, is_primary = clusters.T
+        if self.revision != "v1":
+            pid = np.where(pid == -1, 6 if self.old_pid_mapping else 5, pid)
         features = dict(
             coord=points[:, :3], energy=points[:, 3:4], momentum=momentum[:, None], vertex=clusters[:, 8:11]
         )
         labels = dict(
             segment_motif=motif,
-            segment_pid=pid if self.revision == "v1" else np.where(pid == -1, 6 if self.old_pid_mapping else 5, pid),
+            segment_pid=pid,
             instance_particle=_renumbered(group),
             instance_interaction=_renumbered(interaction),
             segment_interaction=interaction != -1,

@@ -1,45 +1,200 @@
 """Looks through a folder of scans, so that a config can fit itself to them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from pimm.tasks.points.data.fields import Fields, read_fields
-from pimm.tasks.points.data.files import list_files
-from pimm.tasks.points.data.formats import open_cloud
-from pimm.tasks.points.data.tiles import cut_tiles
+from pimm.evaluation.trained import records_of
+from pimm.tasks.points.data.fields import Fields
+from pimm.tasks.points.data.formats.las import ASPRS_NAMES, ASPRS_UNLABELLED
+from pimm.tasks.points.data.holdout import Areas, choose_areas, with_gaps
+from pimm.tasks.points.data.listing import find_splits, list_split
+from pimm.tasks.points.data.record import SCANS, TRAINING, Range, Record
+from pimm.tasks.points.data.summary import Summary, record_of, require_key, summarize_files
+from pimm.utils.errors import ConfigError
+
+#: A voxel's side, in point spacings.
+_VOXEL_SPACINGS = 2.5
+#: A rare class weighs at most this many times as much as the commonest.
+_HEAVIEST_CLASS = 10
+
+Summaries = dict[str, Summary]
 
 
-class Survey(NamedTuple):
-    #: The label codes that occur, in ascending order.
+@dataclass(frozen=True)
+class Survey:
+    """What a config needs to know of its scans."""
+
+    #: The label codes that occur, in ascending order, and how many training points have each.
     codes: list[int]
-    #: The features that vary in every file, with their numbers of columns.
+    counts: dict[int, int]
+    #: The class of each code, or -1 for one that is not trained on.
+    label_map: dict[int, int]
+    #: The name of each code that has one.
+    code_names: dict[int, str]
+    #: The features, with their numbers of columns, and the usual range of those that have no fixed scale.
     features: dict[str, int]
-    #: The usual distance from a point to its nearest neighbour.
+    ranges: dict[str, Range]
+    #: The usual distance from a point to its nearest neighbour, and a voxel's side to suit it.
     spacing: float
+    grid_size: float
+    #: For `PointCloudFiles`: its `record`, and the arguments that select each split.
+    #: Where nothing is held out, `val` is None and `test` selects no points.
+    record: dict[str, Any]
+    train: dict[str, Any]
+    val: dict[str, Any] | None
+    test: dict[str, Any]
+
+    def num_classes(self, label_map: Mapping[int, int]) -> int:
+        """How many classes `label_map` has. Fewer than two are refused."""
+        count = max(label_map.values(), default=-1) + 1
+        if count >= 2:
+            return count
+        advice = "Name the field with the labels, as in fields=dict(segment='class_id')."
+        if 1 in self.codes and label_map.get(1) == -1:
+            advice = "To learn LAS code 1, unclassified, as a class, set ignored_codes=[0]."
+        classes = [code for code, label in label_map.items() if label >= 0]
+        raise ConfigError(f"Of the scans' codes {self.codes}, {classes} are classes, and training needs two. {advice}")
+
+    def names(self, label_map: Mapping[int, int]) -> list[str]:
+        """A name for each class of `label_map`, made of its codes' names."""
+        names = []
+        for label in range(self.num_classes(label_map)):
+            codes = [code for code in label_map if label_map[code] == label]
+            parts = dict.fromkeys(self.code_names.get(code, f"label {code}") for code in codes)
+            names.append(" + ".join(parts) or f"class {label}")
+        return names
+
+    def class_weights(self, label_map: Mapping[int, int]) -> list[float]:
+        """For the loss: one over the square root of each class's share, relative to the commonest class's."""
+        counts = np.zeros(self.num_classes(label_map))
+        for code, label in label_map.items():
+            if label >= 0:
+                counts[label] += self.counts.get(code, 0)
+        weights = np.sqrt(counts.max() / counts.clip(min=1)).clip(1, _HEAVIEST_CLASS)
+        return weights.round(2).tolist()
 
 
-def survey(data_root: str, splits: Sequence[str], fields: Fields | None = None) -> Survey:
-    """Reads every labelled cloud file of these splits."""
-    codes: set[int] = set()
-    features: list[dict[str, int]] = []
-    spacings = []
-    for file in (file for split in splits for file in list_files(data_root, split)):
-        cloud = read_fields(open_cloud(file), fields or {}, ("coord", "segment"))
-        codes.update(np.unique(cloud["segment"]).tolist())
-        # A LAS file has the fields of its point format, whether or not the scanner filled them.
-        keys = [key for key in ("coord", "color", "normal", "strength") if key in cloud and np.ptp(cloud[key])]
-        features.append({key: cloud[key].shape[1] for key in keys})
-        spacings.append(_spacing(cloud["coord"]))
-    shared = {key: width for key, width in features[0].items() if all(key in own for own in features)}
-    return Survey(sorted(codes), shared, float(np.median(spacings)))
+def survey(
+    data_root: str,
+    splits: Sequence[str] | None = None,
+    fields: Fields | None = None,
+    *,
+    unit: str | None = None,
+    ignored_codes: Collection[int] | None = None,
+    holdout: float = 0.0,
+    weight: str | None = None,
+    labelled: bool = True,
+) -> Survey:
+    """Read each scan once, or its summary in the cache, and choose the classes, features and voxel size.
+
+    Args:
+        splits: The folders for training, validation and testing. By default train/, val/ and test/ where they exist.
+        fields: As for `PointCloudFiles`. Every further key becomes a feature.
+        unit: As for `PointCloudFiles`.
+        ignored_codes: The codes not to train on. By default 0 and 1 for LAS files. -1 is never trained on.
+        holdout: Without a folder for validation, the share of the training points to set aside as whole areas.
+        weight: If it is a run or an export, the classes, features, scales and voxel size are the ones that it has.
+        labelled: False for scans whose labels are not used.
+    """
+    if not 0 <= holdout < 1:
+        raise ConfigError(f"holdout={holdout} must be at least 0 and below 1.")
+    folders = find_splits(data_root) if splits is None else dict(zip(("train", "val", "test"), splits, strict=False))
+    found = {
+        split: _summarize_split(data_root, folder, fields or {}, unit, labelled and split != "test")
+        for split, folder in folders.items()
+    }
+    _check_no_copies(found)
+    earlier = {} if weight is None else records_of(weight)
+    settings = earlier.get(TRAINING, {})
+    if SCANS in earlier:
+        record = Record.from_dict(earlier[SCANS])
+    else:
+        record = record_of([*found["train"].values(), *found.get("val", {}).values()])
+
+    summaries = [summary for split in found.values() for summary in split.values()]
+    codes = sorted({code for summary in summaries for code in summary.codes or ()})
+    is_asprs = any(summary.has_asprs_codes for summary in summaries)
+    label_map = {}
+    if labelled:
+        label_map = _label_map(codes, ignored_codes, is_asprs, dict(settings.get("label_map", ())))
+    classes = [code for code, label in label_map.items() if label >= 0]
+
+    selections: dict[str, dict[str, Any]] = {split: {"split": folder} for split, folder in folders.items()}
+    if "val" not in folders and holdout:
+        training = {name: summary.in_unit(record.unit) for name, summary in found["train"].items()}
+        areas = _held_out_areas(training, classes, holdout, settings.get("held_out"))
+        selections["val"] = {"split": folders["train"], "inside": areas}
+        selections["train"]["outside"] = with_gaps(areas, training, record.spacing)
+
+    counts = sum((Counter(summary.code_counts()) for summary in found["train"].values()), Counter[int]())
+    features = {key: record.features[key] for key in settings.get("features") or () if key in record.features}
+    return Survey(
+        codes=codes,
+        counts=dict(counts),
+        label_map=label_map,
+        code_names=(ASPRS_NAMES if is_asprs else {}) | _earlier_names(settings),
+        features=features or record.features,
+        ranges=record.ranges,
+        spacing=record.spacing,
+        grid_size=settings.get("grid_size") or float(f"{_VOXEL_SPACINGS * record.spacing:.2g}") or 1.0,
+        record=record.to_dict(),
+        train=selections["train"],
+        val=selections.get("val"),
+        test=selections.get("test") or selections.get("val") or {"split": folders["train"], "inside": {}},
+    )
 
 
-def _spacing(coord: np.ndarray) -> float:
-    """Measured in five tiles across the cloud."""
-    from scipy.spatial import KDTree
+def _summarize_split(data_root: str, folder: str, fields: Fields, unit: str | None, needs_labels: bool) -> Summaries:
+    """Of the files that the dataset will use."""
+    files = list_split(data_root, folder).clouds
+    summaries = summarize_files(files, fields, unit, drop_strays=True)
+    if needs_labels:
+        require_key("segment", files, summaries, fields)
+    usable = {
+        name: summary
+        for name, summary in summaries.items()
+        if summary.size and (summary.codes is not None or not needs_labels)
+    }
+    if not usable:
+        raise ConfigError(f"The scans in {data_root} (split {folder!r}) have no points.")
+    return usable
 
-    tiles = cut_tiles(coord, max(len(coord) // 1000, 20_000), None)
-    samples = [np.unique(coord[rows], axis=0) for rows in tiles[:: -(-len(tiles) // 5)]]
-    return float(np.median(np.concatenate([KDTree(points).query(points, k=[2])[0] for points in samples])))
+
+def _check_no_copies(found: Mapping[str, Summaries]) -> None:
+    trained = {(summary.size, summary.checksum): name for name, summary in found["train"].items()}
+    for split in found.keys() - {"train"}:
+        for name, summary in found[split].items():
+            if original := trained.get((summary.size, summary.checksum)):
+                raise ConfigError(
+                    f"{name} holds the same points as {original}, so its score would be one on training data. "
+                    "Remove one of them. Without val/, areas of the training scans are held out."
+                )
+
+
+def _label_map(
+    codes: Sequence[int], ignored_codes: Collection[int] | None, is_asprs: bool, earlier: Mapping[int, int]
+) -> dict[int, int]:
+    """An earlier run's classes are kept as they are. The dataset refuses a code that they lack."""
+    if earlier:
+        ignored = dict.fromkeys(ignored_codes or (), -1)
+        return dict.fromkeys(ASPRS_UNLABELLED if is_asprs else (), -1) | dict(earlier) | ignored
+    if ignored_codes is None:
+        ignored_codes = ASPRS_UNLABELLED if is_asprs else ()
+    classes = [code for code in codes if code != -1 and code not in ignored_codes]
+    return {code: label for label, code in enumerate(classes)} | dict.fromkeys([*ignored_codes, -1], -1)
+
+
+def _earlier_names(settings: Mapping[str, Any]) -> dict[int, str]:
+    names = settings.get("names") or ()
+    return {code: names[label] for code, label in settings.get("label_map", ()) if 0 <= label < len(names)}
+
+
+def _held_out_areas(training: Summaries, classes: list[int], share: float, earlier: Areas | None) -> Areas:
+    """On the scans of an earlier run they are that run's, since it has trained on all others."""
+    if earlier and earlier.keys() <= training.keys():
+        return earlier
+    return choose_areas(training, classes, share)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pimm.tasks.points.data.folders import cached_folder
 from pimm.utils.errors import import_extra
-from pimm.utils.fs.cache import cache_dir, written_once
+from pimm.utils.fs.cache import cache_dir
 
 ROOM_CLASSES = ("floor", "wall", "table", "cabinet", "ball")
 _POINTS_PER_SQUARE_METRE = 150
@@ -13,12 +14,16 @@ _POINTS_PER_SQUARE_METRE = 150
 
 def write_rooms() -> str:
     """Furnished rooms in `DefaultDataset`'s layout, with the splits train, val and test. Returns the `data_root`."""
-    return str(written_once(cache_dir("examples", "rooms-v1"), _write_rooms))
+    return str(cached_folder(cache_dir("examples", "rooms-v1"), _write_rooms))
 
 
-def write_room_scans() -> str:
-    """The same kind of rooms as PLY files in train/, val/ and test/, with the field `label`. Returns their folder."""
-    return str(written_once(cache_dir("examples", "room-scans-v1"), _write_room_scans))
+def write_room_scans(instances: bool = False) -> str:
+    """The same kind of rooms as PLY files in train/, val/ and test/, with the field `label`. Returns their folder.
+
+    With `instances`, the field `instance` numbers the furniture from 1.
+    """
+    name = "room-objects-v1" if instances else "room-scans-v1"
+    return str(cached_folder(cache_dir("examples", name), lambda root: _write_room_scans(root, instances)))
 
 
 def _write_rooms(root: Path) -> None:
@@ -31,14 +36,19 @@ def _write_rooms(root: Path) -> None:
                 np.save(folder / f"{part}.npy", values)
 
 
-def _write_room_scans(root: Path) -> None:
-    plyfile, rng = import_extra("plyfile", "points"), np.random.RandomState(0)
+def _write_room_scans(root: Path, instances: bool) -> None:
+    plyfile = import_extra("plyfile", "points")
+    rng = np.random.RandomState(0)
     for split, count in (("train", 24), ("val", 4), ("test", 2)):
         (root / split).mkdir(parents=True)
         for number in range(count):
             room = _room(rng)
-            columns = [*room["coord"].T, *room["color"].T, room["segment"]]
-            vertices = np.rec.fromarrays(columns, formats="f4,f4,f4,u1,u1,u1,i2", names="x,y,z,red,green,blue,label")
+            columns = dict(zip(("x", "y", "z"), room["coord"].T, strict=True))
+            columns |= dict(zip(("red", "green", "blue"), room["color"].T, strict=True))
+            columns["label"] = room["segment"]
+            if instances:
+                columns["instance"] = (room["instance"] - 1).clip(min=0)  # The floor and the walls come first.
+            vertices = np.rec.fromarrays(list(columns.values()), names=list(columns))
             plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")]).write(
                 root / split / f"room_{number:02d}.ply"
             )
@@ -48,7 +58,8 @@ def _room(rng: np.random.RandomState) -> dict[str, np.ndarray]:
     """Each object has a random colour, so only shape and place tell the classes apart."""
     size = np.array([*rng.uniform(3, 4, 2), 2.0])
     coord, normal = _box(rng, np.zeros(3), size)
-    floor, walls = normal[:, 2] < 0, normal[:, 2] == 0
+    floor = normal[:, 2] < 0
+    walls = normal[:, 2] == 0
     objects = [("floor", coord[floor], -normal[floor]), ("wall", coord[walls], -normal[walls])]
     spots = rng.permutation([(0.28, 0.28), (0.28, 0.72), (0.72, 0.28), (0.72, 0.72)]) * size[:2]
     for kind, spot in zip(("table", "cabinet", "ball", rng.choice(ROOM_CLASSES[2:])), spots, strict=True):
@@ -86,7 +97,8 @@ def _box(rng: np.random.RandomState, low: np.ndarray, high: np.ndarray) -> tuple
     """Points spread evenly over a box's surface, and their outward normals."""
     areas = np.prod(high - low) / (high - low)
     count = int(2 * areas.sum() * _POINTS_PER_SQUARE_METRE)
-    axis, side = rng.choice(3, count, p=areas / areas.sum()), rng.randint(2, size=count)
+    axis = rng.choice(3, count, p=areas / areas.sum())
+    side = rng.randint(2, size=count)
     unit = rng.random_sample((count, 3))
     unit[np.arange(count), axis] = side
     return low + unit * (high - low), np.eye(3)[axis] * (2 * side[:, None] - 1)

@@ -1,73 +1,92 @@
-"""Pictures of what a segmentation model predicts."""
+"""Pictures of what a model makes of the first validation clouds."""
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from pimm.engines.hooks.builder import HOOKS
-from pimm.engines.hooks.default import HookBase
-from pimm.engines.hooks.every_n import warn_if_never_due
-from pimm.tasks.points.drawing import class_colors, draw_cloud
+from pimm.engines.hooks.periodic import Periodic
+from pimm.tasks.points.drawing import (
+    ERROR_LEGEND,
+    class_colors,
+    class_legend,
+    draw_cloud,
+    draw_errors,
+    stacked,
+    with_legend,
+)
+from pimm.tasks.points.hooks.pictures import show_picture
 from pimm.utils.errors import ConfigError
-from pimm.utils.fs import write_atomically
-from pimm.writers import media
+
+Batch = Mapping[str, Any]
 
 
-@HOOKS.register_module()
-class DrawClouds(HookBase):
-    """Draws the first `count` validation clouds, labels on the left and prediction on the right.
-
-    It runs after each round or, with `every_n_steps`, at those steps instead. The picture goes to the writers as
-    `val/clouds`, and to `<save_path>/samples/`, where the report finds it. `size` is a view's side in pixels.
-    """
-
-    evaluates = True
+class _Drawing(Periodic):
+    tag: str
 
     def __init__(self, count: int = 3, every_n_steps: int = 0, size: int = 320, is_ema: bool = False) -> None:
-        if count < 1 or every_n_steps < 0 or size < 32:
-            raise ConfigError(f"count={count}, every_n_steps={every_n_steps} and size={size} must reach 1, 0 and 32.")
-        self.count, self.every_n_steps, self.size, self.is_ema = count, every_n_steps, size, is_ema
+        if count < 1 or size < 32:
+            raise ConfigError(f"count={count} must be at least 1, and size={size} at least 32.")
+        self.set_period(every_n_steps)
+        self.count = count
+        self.size = size
+        self.is_ema = is_ema
 
     def check_setup(self) -> None:
         if self.trainer.cfg.evaluate:
-            warn_if_never_due(self, "every_n_steps", self.every_n_steps)
             self.trainer.wants_ema(self.is_ema)
             self._loader = self.trainer.build_eval_loader("val", 1, max_samples=self.count)
 
-    def after_step(self) -> None:
-        if self.every_n_steps and self.trainer.global_step % self.every_n_steps == 0:
-            self._draw()
-
-    def after_epoch(self) -> None:
-        if not self.every_n_steps:
-            self._draw()
-
-    def rehearse(self) -> None:
-        if self.every_n_steps:
-            self._draw()
-
-    def _draw(self) -> None:
-        trainer, rows = self.trainer, []
+    def run(self, when: str) -> None:
+        trainer = self.trainer
         if not trainer.cfg.evaluate:
             return
+        rows = {}
         with trainer.evaluating(self.is_ema) as model:
             for batch in self._loader.batches():
-                outputs = model(dict(trainer.to_device(batch.data)))  # A rank with no cloud left still takes part.
+                # A rank with no cloud left still takes part in the forward.
+                outputs = self._forward(model, dict(trainer.to_device(batch.data)))
                 if batch.samples:
-                    rows.append((batch.ids[0], self._views(batch.data, outputs)))
-        rows = [row for part in trainer.parallel.data.gather(rows) for row in part]
-        if trainer.writer is not None:
-            picture = np.vstack([views for _, views in sorted(rows, key=lambda row: row[0])])
-            path = Path(trainer.cfg.save_path, "samples", f"step_{trainer.global_step:08d}_val_clouds.png")
-            write_atomically(path, media.png(picture))
-            trainer.writer.add_image("val/clouds", picture, trainer.global_step, dataformats="HWC")
+                    rows[batch.ids[0]] = self._draw(batch.data, outputs)
+        rows = {number: row for part in trainer.parallel.data.gather(rows) for number, row in part.items()}
+        if rows:
+            show_picture(self, self.tag, stacked([rows[number] for number in sorted(rows)]))
 
-    def _views(self, cloud: Any, outputs: Any) -> np.ndarray:
-        if "seg_logits" not in outputs or "segment" not in cloud or not ("coord" in cloud or "grid_coord" in cloud):
+    def _forward(self, model: nn.Module, cloud: Batch) -> Batch:
+        return model(cloud)
+
+    def _draw(self, cloud: Batch, outputs: Batch) -> np.ndarray:
+        raise NotImplementedError
+
+    def _coord(self, cloud: Batch) -> np.ndarray:
+        if "coord" not in cloud and "grid_coord" not in cloud:
+            raise ConfigError(f"{type(self).__name__} needs 'coord' among the keys of data.val's Collect.")
+        return cloud.get("coord", cloud.get("grid_coord")).double().cpu().numpy()
+
+
+@HOOKS.register_module()
+class DrawClouds(_Drawing):
+    """Draws the labels, the prediction, and the errors from above, as `val/clouds`.
+
+    Args:
+        count: How many validation clouds to draw.
+        every_n_steps: Draws at these steps and the last. With 0, after each round.
+        size: A view's side in pixels.
+    """
+
+    tag = "val/clouds"
+
+    def _draw(self, cloud: Batch, outputs: Batch) -> np.ndarray:
+        if "seg_logits" not in outputs or "segment" not in cloud:
             raise ConfigError("DrawClouds needs 'seg_logits' from the model, and 'coord' and 'segment' in data.val.")
-        coord = cloud["coord" if "coord" in cloud else "grid_coord"].double().cpu().numpy()
+        data = self.trainer.cfg.data
+        coord = self._coord(cloud)
         labels = cloud["segment"].reshape(-1).cpu().numpy()
-        labels = np.where(labels == self.trainer.cfg.data.get("ignore_index", -1), -1, labels)
+        labels = np.where(labels == data.get("ignore_index", -1), -1, labels)
         prediction = outputs["seg_logits"].argmax(dim=1).cpu().numpy()
-        return np.hstack([draw_cloud(coord, class_colors(classes), self.size) for classes in (labels, prediction)])
+
+        views = [draw_cloud(coord, class_colors(classes), self.size) for classes in (labels, prediction)]
+        legend = class_legend(np.concatenate([labels, prediction]), data.get("names")) + ERROR_LEGEND
+        return with_legend(np.hstack([*views, draw_errors(coord, labels, prediction, self.size)]), legend)

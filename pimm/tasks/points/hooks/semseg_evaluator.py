@@ -1,21 +1,24 @@
 """Validation of semantic segmentation."""
 
 import copy
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pimm.datasets.collate import Collate
 from pimm.datasets.loading.batches import MicroBatch
 from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.datasets.protocol import sample_name
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.evaluator import Evaluator
-from pimm.engines.hooks.every_n import warn_if_never_due
 from pimm.evaluation.class_report import ClassReport
 from pimm.evaluation.loop import loss_of
+from pimm.tasks.points.drawing import draw_confusion
+from pimm.tasks.points.hooks.pictures import show_picture
 from pimm.tasks.points.models.point import cloud_index
 from pimm.tasks.points.transforms.points import checked_inverse
 from pimm.utils.errors import ConfigError
@@ -23,68 +26,67 @@ from pimm.utils.errors import ConfigError
 
 @HOOKS.register_module()
 class SemSegEvaluator(Evaluator):
-    """Scores `seg_logits` against `segment`, or through `inverse` against `origin_segment`. Selects on `mIoU`.
+    """Logs `val/loss`, `val/mIoU`, `val/mAcc` and `val/allAcc`, and a confusion matrix. Selects on `mIoU`.
 
-    It runs after each round or, with `every_n_steps`, at those steps instead. Every cloud counts once.
+    It scores `seg_logits` against `segment` or, through `inverse`, against `origin_segment`. Every cloud counts once.
+
+    Args:
+        write_cls_iou: Also logs the IoU of each class that occurs.
+        every_n_steps: Validates at these steps and the last. With 0, after each round.
+        select_best: Whether it chooses `model_best.pth`.
+        is_ema: Scores the averaged weights.
     """
 
-    metric, amp = "mIoU", False
+    metric = "mIoU"
+    amp = False
 
     def __init__(
         self, write_cls_iou: bool = False, every_n_steps: int = 0, select_best: bool = True, is_ema: bool = False
     ) -> None:
-        if every_n_steps < 0:
-            raise ConfigError(f"every_n_steps={every_n_steps} must be at least 0, which means after each round.")
-        self.write_cls_iou = write_cls_iou
-        self.every_n_steps = every_n_steps
+        self.set_period(every_n_steps)
         self.select_best = select_best
         self.is_ema = is_ema
+        self.write_cls_iou = write_cls_iou
 
     def check_setup(self) -> None:
         super().check_setup()
         if self.trainer.cfg.evaluate:
             self.report = ClassReport(self.trainer.cfg.data)  # Checks `data.names`.
-            warn_if_never_due(self, "every_n_steps", self.every_n_steps)
 
-    def after_step(self) -> None:
-        if self.every_n_steps and self.trainer.global_step % self.every_n_steps == 0:
-            self.publish(f"step {self.trainer.global_step}")
-
-    def after_epoch(self) -> None:
-        if not self.every_n_steps:
-            super().after_epoch()
-
-    def rehearse(self) -> None:
-        if self.every_n_steps:
-            self.publish(f"step {self.trainer.global_step}")
+    def run(self, when: str) -> None:
+        super().run(when)
+        if self.trainer.cfg.evaluate and self.trainer.writer is not None and self.report.confusion is not None:
+            show_picture(self, "val/confusion", draw_confusion(self.report.confusion.numpy(), self.report.names()))
 
     def validate(self) -> dict[str, float]:
-        figures, self.report = self.evaluate()
-        rows = self.report.rows() if self.write_cls_iou else []
-        by_class = {f"val/cls_{number}-{name} IoU": iou for number, name, iou, _, _ in rows}
-        return {f"val/{name}": value for name, value in figures.items()} | by_class
+        metrics, self.report = self.evaluate()
+        if self.write_cls_iou:
+            rows = [row for row in self.report.rows() if not math.isnan(row.iou)]
+            metrics |= {f"cls_{row.number}-{row.name} IoU": row.iou for row in rows}
+        return {f"val/{name}": value for name, value in metrics.items()}
 
     def describe(self, when: str, values: Mapping[str, float]) -> list[str]:
         overall = {tag: value for tag, value in values.items() if not tag.startswith("val/cls_")}
         return [*super().describe(when, overall), *self.report.lines()]
 
     def evaluate(self) -> tuple[dict[str, float], ClassReport]:
-        """`loss`, `mIoU`, `mAcc` and `allAcc` over `data.val`, and the classes' own. All ranks call this together."""
+        """`loss`, `mIoU`, `mAcc` and `allAcc` over `data.val`, and the table of classes. Called on all ranks."""
         report = ClassReport(self.trainer.cfg.data)
 
-        def score(model: Any, batch: MicroBatch) -> dict[str, Any]:
+        def score(model: nn.Module, batch: MicroBatch) -> dict[str, Any]:
             outputs = model(dict(batch.data))
             if batch.samples:
-                self._score(report, batch, batch.data, outputs)
+                self._score(report, batch, outputs)
             return loss_of(outputs, batch)
 
         scores = self.scores(score, _noting_inverse_ends(self.trainer.val_loader))
         report.join_ranks(self.trainer.parallel.data.all_gather)
-        if not report.figures():
+        if not report.metrics():
             raise ConfigError("data.val has no labelled point. Give it labels, or set evaluate=False.")
-        return ({"loss": scores["loss"].mean} if scores else {}) | report.figures(), report
+        return {name: score.mean for name, score in scores.items()} | report.metrics(), report
 
-    def _score(self, report: ClassReport, batch: MicroBatch, inputs: Any, outputs: Any) -> None:
+    def _score(self, report: ClassReport, batch: MicroBatch, outputs: Mapping[str, Tensor]) -> None:
+        inputs = batch.data
         is_full = "inverse" in inputs and "origin_segment" in inputs
         if "seg_logits" not in outputs or not (is_full or "segment" in inputs):
             raise ConfigError("SemSegEvaluator needs 'seg_logits' from the model, and 'segment' in data.val's batches.")
@@ -94,7 +96,9 @@ class SemSegEvaluator(Evaluator):
                 "return_inverse=True, and add 'inverse' to Collect's keys."
             )
         logits = outputs["seg_logits"]
-        prediction = logits.argmax(dim=1)[_batch_inverse(inputs)] if is_full else logits.argmax(dim=1)
+        prediction = logits.argmax(dim=1)
+        if is_full:
+            prediction = prediction[_batch_inverse(inputs)]
         dataset = getattr(self.trainer.val_loader, "dataset", None)
         source = f"Validation sample {', '.join(sample_name(dataset, index) for index in batch.ids)}"
         report.add(prediction, inputs["origin_segment" if is_full else "segment"], logits.shape[1], source)
@@ -107,16 +111,17 @@ def _noting_inverse_ends(loader: Any) -> Any:
     return loader
 
 
-def _collate_with_ends(collate: Any, samples: list[Any]) -> Any:
+def _collate_with_ends(collate: Collate, samples: list[Any]) -> Any:
     batch = collate(samples)
     if isinstance(samples[0], Mapping) and "inverse" in samples[0]:
         batch["inverse_offset"] = torch.tensor([len(sample["inverse"]) for sample in samples]).cumsum(0)
     return batch
 
 
-def _batch_inverse(inputs: Any) -> Tensor:
-    """`inverse` counts from the start of each point's own cloud. This counts from the start of the batch."""
-    inverse, offset = checked_inverse(inputs["inverse"], "data.val"), inputs.get("offset")
+def _batch_inverse(inputs: Mapping[str, Tensor]) -> Tensor:
+    """`inverse` counts from the start of each point's cloud. This counts from the start of the batch."""
+    inverse = checked_inverse(inputs["inverse"], "data.val")
+    offset = inputs.get("offset")
     if offset is None or len(offset) == 1:
         return inverse
     ends = inputs.get("inverse_offset", inputs.get("origin_offset"))

@@ -4,57 +4,70 @@ With labels in the batch a head returns `loss` and `loss_count`, and in eval mod
 returns the logits alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pimm.config import Config
 from pimm.models.builder import MODELS, build_model
-from pimm.tasks.points.models.losses import build_criteria
+from pimm.tasks.points.models.losses import Losses, build_criteria
 from pimm.tasks.points.models.point import cloud_index, group_mean
 from pimm.utils.errors import ConfigError
 
+#: A module, or the config of one.
+Backbone = nn.Module | Mapping[str, Any]
 
-class _Head(nn.Module):
-    def __init__(self, backbone: Any, criteria: Sequence[Any] | None, freeze_backbone: bool = False) -> None:
+
+class Head(nn.Module):
+    """A backbone and its losses."""
+
+    def __init__(self, backbone: Backbone, criteria: Losses, freeze_backbone: bool = False) -> None:
         super().__init__()
         self.backbone = backbone if isinstance(backbone, nn.Module) else build_model(backbone)
         self.criteria = build_criteria(criteria)
         if freeze_backbone:
             self.backbone.requires_grad_(False)
 
+    def bind_run(self, cfg: Config) -> None:
+        """Pass `data.ignore_index` on to the losses."""
+        if cfg.data.get("ignore_index") not in (None, -1):
+            self.criteria.ignore(cfg.data["ignore_index"])
+
     def _outputs(self, name: str, logits: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
         if labels is None or not self.criteria.criteria:
             return {name: logits}
         outputs = {"loss": self.criteria(logits, labels), "loss_count": self.criteria.count(labels)}
-        return outputs if self.training else outputs | {name: logits}
+        if not self.training:
+            outputs[name] = logits
+        return outputs
 
 
 @MODELS.register_module()
-class DefaultSegmentor(_Head):
+class DefaultSegmentor(Head):
     """Scores a backbone that returns per-point logits (N, C) against `segment`."""
 
-    def __init__(self, backbone: Any, criteria: Sequence[Any] | None = None) -> None:
+    def __init__(self, backbone: Backbone, criteria: Losses = None) -> None:
         super().__init__(backbone, criteria)
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         logits = self.backbone(batch)
-        return self._outputs(
-            "seg_logits", logits["seg_logits"] if isinstance(logits, Mapping) else logits, batch.get("segment")
-        )
+        if isinstance(logits, Mapping):
+            logits = logits["seg_logits"]
+        return self._outputs("seg_logits", logits, batch.get("segment"))
 
 
 @MODELS.register_module()
-class DefaultSegmentorV2(_Head):
+class DefaultSegmentorV2(Head):
     """A linear `seg_head` on a backbone's per-point features: a tensor, or an object with `feat`."""
 
     def __init__(
         self,
         num_classes: int,
         backbone_out_channels: int,
-        backbone: Any,
-        criteria: Sequence[Any] | None = None,
+        backbone: Backbone,
+        criteria: Losses = None,
         freeze_backbone: bool = False,
     ) -> None:
         super().__init__(backbone, criteria, freeze_backbone)
@@ -62,19 +75,19 @@ class DefaultSegmentorV2(_Head):
         self.seg_head = nn.Linear(backbone_out_channels, num_classes) if num_classes > 0 else nn.Identity()
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        features = _per_point(self.backbone(batch))
-        _check_width(features, "backbone_out_channels", self.backbone_out_channels)
+        features = per_point_features(self.backbone(batch))
+        check_width(features, "backbone_out_channels", self.backbone_out_channels)
         return self._outputs("seg_logits", self.seg_head(features), batch.get("segment"))
 
 
 @MODELS.register_module()
-class DefaultClassifier(_Head):
+class DefaultClassifier(Head):
     """An MLP on each cloud's mean feature, scored against `category`. The backbone may also pool by itself."""
 
     def __init__(
         self,
-        backbone: Any,
-        criteria: Sequence[Any] | None = None,
+        backbone: Backbone,
+        criteria: Losses = None,
         num_classes: int = 40,
         backbone_embed_dim: int = 256,
         freeze_backbone: bool = False,
@@ -88,27 +101,29 @@ class DefaultClassifier(_Head):
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         result = self.backbone(batch)
-        features, offset = _features(result), _entry(result, "offset")
-        offset = batch.get("offset") if offset is None else offset
-        _check_width(features, "backbone_embed_dim", self.backbone_embed_dim)
+        features = _features(result)
+        offset = _entry(result, "offset")
+        if offset is None:
+            offset = batch.get("offset")
+        check_width(features, "backbone_embed_dim", self.backbone_embed_dim)
         if offset is not None and len(features) != len(offset):
             features = group_mean(features, cloud_index(offset, len(features)), len(offset))
         labels = batch.get("category")
         return self._outputs("cls_logits", self.cls_head(features), None if labels is None else labels.reshape(-1))
 
 
-def _entry(result: Any, key: str) -> Any:
+def _entry(result: object, key: str) -> Any:
     return result.get(key) if isinstance(result, Mapping) else getattr(result, key, None)
 
 
-def _features(result: Any) -> Tensor:
+def _features(result: object) -> Tensor:
     features = result if isinstance(result, Tensor) else _entry(result, "feat")
     if not isinstance(features, Tensor):
         raise TypeError(f"The backbone returned a {type(result).__name__}, not a tensor or an object with 'feat'.")
     return features
 
 
-def _per_point(result: Any) -> Tensor:
+def per_point_features(result: object) -> Tensor:
     """Pointcept's encoders return their coarsest level, which links to the finer ones. Those are joined on the way."""
     features = _features(result)
     while (parent := _entry(result, "pooling_parent")) is not None:
@@ -117,6 +132,6 @@ def _per_point(result: Any) -> Tensor:
     return features
 
 
-def _check_width(features: Tensor, name: str, expected: int) -> None:
+def check_width(features: Tensor, name: str, expected: int) -> None:
     if features.shape[-1] != expected:
         raise ConfigError(f"model.{name}={expected}, but the backbone gives {features.shape[-1]} channels.")

@@ -4,8 +4,8 @@ A loss may offer `count(target)`: what its mean divides by. Heads pass that on a
 weight micro-batches and ranks so that a split batch gives the gradient of the whole.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -14,17 +14,31 @@ from torch import Tensor, nn
 from pimm.models.builder import LOSSES
 from pimm.utils.errors import ConfigError
 
+#: One loss's config, or a list of configs and callables.
+Losses = Mapping[str, Any] | Sequence[Mapping[str, Any] | Callable[..., Tensor]] | None
+
+
+@runtime_checkable
+class CountsTargets(Protocol):
+    def count(self, target: Tensor) -> Tensor:
+        """What the loss's mean divides by."""
+
+
+@runtime_checkable
+class IgnoresLabel(Protocol):
+    ignore_index: int | None
+
 
 class Criteria(nn.Module):
     """The sum of several losses. With none, the prediction is taken to be the loss already."""
 
-    def __init__(self, cfg: Sequence[Any] | Mapping[str, Any] | None = None) -> None:
+    def __init__(self, cfg: Losses = None) -> None:
         super().__init__()
         entries = [cfg] if isinstance(cfg, Mapping) else cfg or ()
         # A plain list keeps the losses' own tensors out of the model's state dict, as Pointcept's checkpoints expect.
         self.criteria = [entry if callable(entry) else LOSSES.build(entry) for entry in entries]
 
-    def forward(self, prediction: Any, target: Tensor) -> Tensor:
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         if not self.criteria:
             return prediction
         first, *others = (criterion(prediction, target) for criterion in self.criteria)
@@ -33,20 +47,42 @@ class Criteria(nn.Module):
     def count(self, target: Tensor) -> Tensor:
         """The count of the first loss that offers one. Otherwise the targets that are not its `ignore_index`."""
         for criterion in self.criteria:
-            if hasattr(criterion, "count"):
+            if isinstance(criterion, CountsTargets):
                 return criterion.count(target)
-        ignored = next((c.ignore_index for c in self.criteria if getattr(c, "ignore_index", None) is not None), -1)
-        return target.new_tensor(len(target)) if target.is_floating_point() else (target != ignored).sum()
+        if target.is_floating_point():
+            return target.new_tensor(len(target))
+        ignored = [criterion.ignore_index for criterion in self._ignoring() if criterion.ignore_index is not None]
+        return (target != (ignored[0] if ignored else -1)).sum()
+
+    def ignore(self, label: int) -> None:
+        """Make every loss ignore `label`, which is `data.ignore_index`. None may have been told to ignore another."""
+        for criterion in self._ignoring():
+            if criterion.ignore_index not in (None, -1, label):
+                raise ConfigError(
+                    f"{type(criterion).__name__} has ignore_index={criterion.ignore_index}, and data.ignore_index is "
+                    f"{label}. Remove the loss's, or make them equal."
+                )
+            criterion.ignore_index = label
+
+    def _ignoring(self) -> list[IgnoresLabel]:
+        return [criterion for criterion in self.criteria if isinstance(criterion, IgnoresLabel)]
 
 
-def build_criteria(cfg: Sequence[Any] | Mapping[str, Any] | None) -> Criteria:
+def build_criteria(cfg: Losses) -> Criteria:
     """One callable (prediction, target) that sums the listed losses, each times its `loss_weight`."""
     return Criteria(cfg)
 
 
 @LOSSES.register_module()
 class CrossEntropyLoss(nn.Module):
-    """Cross-entropy of logits (N, C) against labels (N,). It is 0, not NaN, if every label is ignored."""
+    """Cross-entropy of logits (N, C) against labels (N,). It is 0, not NaN, if every label is ignored.
+
+    Args:
+        weight: One for each class. The mean then divides by the sum of the labels' weights.
+        reduction: "mean", "sum" or "none". Only the mean is the same for any split of a batch.
+        loss_weight: Multiplies the result.
+        ignore_index: The label that does not count. `data.ignore_index` replaces the default.
+    """
 
     weight: Tensor | None
 
@@ -71,7 +107,7 @@ class CrossEntropyLoss(nn.Module):
 
     def _weight_on(self, device: torch.device) -> Tensor | None:
         if self.weight is not None:
-            self.weight = self.weight.to(device)
+            self.weight = self.weight.to(device, non_blocking=True)
         return self.weight
 
     def count(self, target: Tensor) -> Tensor:
@@ -80,10 +116,13 @@ class CrossEntropyLoss(nn.Module):
             return target.new_tensor(target[:, 0].numel())
         counted = target != self.ignore_index
         weight = self._weight_on(target.device)
-        return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()
+        if weight is None:
+            return counted.sum()
+        return (weight[target.long() * counted] * counted).sum()
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        prediction, target = _at_least_float32(prediction), _flat(target, prediction)
+        prediction = _at_least_float32(prediction)
+        target = _flat(target, prediction)
         weight = self._weight_on(prediction.device)
         if weight is not None and len(weight) != prediction.shape[1]:
             raise ConfigError(f"CrossEntropyLoss has {len(weight)} weights for {prediction.shape[1]} classes.")
@@ -186,7 +225,8 @@ class FocalLoss(nn.Module):
         return (target != self.ignore_index).sum()
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        logits, classes = _at_least_float32(prediction), prediction.shape[1]
+        logits = _at_least_float32(prediction)
+        classes = prediction.shape[1]
         if self.alpha.ndim and len(self.alpha) != classes:
             raise ConfigError(f"FocalLoss has {len(self.alpha)} values of alpha for {classes} classes.")
         alpha = self.alpha = self.alpha.to(logits.device)
@@ -216,7 +256,8 @@ class DiceLoss(nn.Module):
         self.ignore_index = ignore_index
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        scores, classes = _at_least_float32(prediction).softmax(dim=1), prediction.shape[1]
+        scores = _at_least_float32(prediction).softmax(dim=1)
+        classes = prediction.shape[1]
         is_member, counted = _members(_flat(target, scores), classes, self.ignore_index)
         overlap = 2 * (scores * is_member).sum(dim=0) + self.smooth
         total = (scores**self.exponent * counted + is_member).sum(dim=0) + self.smooth
@@ -232,11 +273,10 @@ def _members(target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, T
 
 def _flat(target: Tensor, prediction: Tensor) -> Tensor:
     """Labels (N, 1) as (N,)."""
-    return (
-        target[:, 0]
-        if target.ndim == prediction.ndim == 2 and not target.is_floating_point() and target.shape[1] == 1
-        else target
-    )
+    is_column = target.ndim == prediction.ndim == 2 and target.shape[1] == 1
+    if is_column and not target.is_floating_point():
+        return target[:, 0]
+    return target
 
 
 def _at_least_float32(values: Tensor) -> Tensor:

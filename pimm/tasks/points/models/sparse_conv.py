@@ -34,7 +34,7 @@ class Neighbours:
     At the centre a point reads itself. Of several points in one voxel, the neighbouring voxels read the first.
     """
 
-    #: (taps, N), with N where the voxel is empty.
+    #: int32 (taps, N), with N where the voxel is empty.
     table: Tensor
     #: (N,): the first point in each point's voxel. None if each voxel holds one point.
     firsts: Tensor | None
@@ -46,7 +46,7 @@ class Neighbours:
         for number, sources in enumerate(self.table):
             (targets,) = (sources < len(sources)).nonzero(as_tuple=True)
             if len(targets) and number != len(self.table) // 2:
-                taps.append(Tap(number, sources.index_select(0, targets), targets))
+                taps.append(Tap(number, sources.index_select(0, targets).long(), targets))
         return taps
 
     @cached_property
@@ -64,7 +64,7 @@ class Neighbours:
         if self.firsts is None:
             return opposite
         size = len(opposite)
-        points = torch.arange(size, device=opposite.device)
+        points = torch.arange(size, device=opposite.device, dtype=opposite.dtype)
         is_read = (self.firsts == points)[:, None] & (opposite < size)
         readers = torch.where(is_read, opposite + (size + 1), size)
         readers[:, opposite.shape[1] // 2] = points
@@ -87,7 +87,7 @@ def find_neighbours(
     keys, order = voxel_keys(voxels, batch, extent).sort(stable=True)
     # One more entry, which no search finds, lets a place run off the end.
     ended_keys = F.pad(keys, (0, 1), value=-(2**62))
-    ended_order = F.pad(order, (0, 1), value=size)
+    ended_order = F.pad(order.int(), (0, 1), value=size)
     if has_shared_voxels:
         following = F.pad(torch.searchsorted(keys, keys, right=True), (0, 1), value=size)
 

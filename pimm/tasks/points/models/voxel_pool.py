@@ -31,7 +31,8 @@ class VoxelPoolNet(nn.Module):
         self.head = nn.Linear(channels, num_classes) if num_classes > 0 else nn.Identity()
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        feat, coord = batch["feat"], batch["coord"]
+        feat = batch["feat"]
+        coord = batch["coord"]
         if feat.shape[1] != self.in_channels:
             raise ConfigError(
                 f"VoxelPoolNet has in_channels={self.in_channels}, but Collect's feat_keys give {feat.shape[1]}."
@@ -44,6 +45,8 @@ class VoxelPoolNet(nn.Module):
 
 
 class VoxelPoolBlock(nn.Module):
+    """Adds to each point's features what it learns from the others in its voxel."""
+
     def __init__(self, channels: int, grid_size: float) -> None:
         super().__init__()
         self.grid_size = grid_size
@@ -54,9 +57,10 @@ class VoxelPoolBlock(nn.Module):
         scaled = coord.float() / self.grid_size
         voxel, voxels = _number_voxels(scaled.floor().long(), cloud)
         place = scaled - group_mean(scaled, voxel, voxels).index_select(0, voxel)
-        own = self.encode(torch.cat([features, 2 * place.to(features.dtype)], dim=1))
-        pooled = own.new_zeros(voxels, own.shape[1]).scatter_reduce(0, voxel[:, None].expand_as(own), own, "amax")
-        return features + self.merge(torch.cat([own, pooled.index_select(0, voxel)], dim=1))
+        encoded = self.encode(torch.cat([features, 2 * place.to(features.dtype)], dim=1))
+        pooled = encoded.new_zeros(voxels, encoded.shape[1])
+        pooled = pooled.scatter_reduce(0, voxel[:, None].expand_as(encoded), encoded, "amax")
+        return features + self.merge(torch.cat([encoded, pooled.index_select(0, voxel)], dim=1))
 
 
 def _layer(inputs: int, outputs: int) -> nn.Module:

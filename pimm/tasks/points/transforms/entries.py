@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from pimm.datasets import tally
 from pimm.datasets.builder import TRANSFORMS
-from pimm.tasks.points.transforms.points import Sample, describe
+from pimm.tasks.points.transforms.points import Sample, describe, move
 from pimm.utils.errors import ConfigError
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
-_FARTHEST_IN_FLOAT32 = 2**16  # Beyond this many metres, float32 rounds to steps of 8 mm or more.
+#: Beyond this many metres, float32 rounds to steps of 8 mm or more.
+_FARTHEST_IN_FLOAT32 = 2**16
 
 
 @TRANSFORMS.register_module()
 class ToTensor:
-    """Turns arrays into int64, float32 or bool tensors, and numbers into tensors of shape (1,)."""
+    """Turns arrays into int64, float32 or bool tensors, and numbers into tensors of shape (1,).
+
+    float32 cannot hold map coordinates, so those are first moved near the origin. `coord_shift` says by how much.
+    """
 
     def __call__(self, data: Any) -> Any:
         if isinstance(data, int | float | np.number | np.bool_):
@@ -27,8 +30,11 @@ class ToTensor:
             # Always a copy: a model that edits its batch must not reach the dataset's own arrays.
             return torch.from_numpy(np.array(data, dtype=_DTYPES[data.dtype.kind], order="C"))
         if isinstance(data, Mapping):
-            _note_rounding(data)
-            return {key: self(data[key]) for key in data}
+            sample = _near_origin(data)
+            tensors = {key: self(sample[key]) for key in sample}
+            if sample is not data:
+                tensors["coord_shift"] = torch.from_numpy(sample["coord_shift"])
+            return tensors
         if isinstance(data, list | tuple):
             return [self(item) for item in data]
         return data
@@ -49,6 +55,7 @@ class Collect:
         self.joined = {name.removesuffix("_keys"): _names(parts) for name, parts in joined.items()}
 
     def __call__(self, sample: Sample) -> Sample:
+        sample = _near_origin(sample)
         result = {key: _entry(sample, key) for key in self.keys}
         for name, key in self.offset_keys.items():
             result[name] = torch.tensor([len(_entry(sample, key))])
@@ -85,13 +92,18 @@ class Update:
         return sample
 
 
-def _note_rounding(sample: Mapping[str, Any]) -> None:
+def _near_origin(sample: Any) -> Any:
+    """The sample itself or, if its float64 `coord` lies far away, a copy that is moved by whole units."""
     coord = sample.get("coord")
-    is_double = isinstance(coord, np.ndarray) and coord.dtype == np.float64
-    if is_double and (far := np.abs(coord).max(initial=0)) > _FARTHEST_IN_FLOAT32:  # type: ignore[arg-type]
-        step = np.spacing(np.float32(far))
-        note = f"{describe(dict(sample))} has coord up to {far:,.0f}, which float32 rounds to steps of {step:.2g}."
-        tally.count("rounded_clouds", note=f"{note} Put CenterShift before ToTensor.")
+    if not (isinstance(coord, np.ndarray) and coord.dtype == np.float64 and coord.ndim == 2 and len(coord)):
+        return sample
+    middle = np.median(coord[:: len(coord) // 1000 + 1], axis=0)
+    shift = np.where(np.abs(middle) > _FARTHEST_IN_FLOAT32, middle.round(), 0)
+    if not shift.any():
+        return sample
+    moved = move(dict(sample), lambda points: points - shift)
+    moved["coord_shift"] = shift[None]
+    return moved
 
 
 def _names(keys: str | Sequence[str]) -> tuple[str, ...]:

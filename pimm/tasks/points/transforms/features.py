@@ -1,11 +1,11 @@
 """Transforms that drop or rescale per-point features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from pimm.datasets.builder import TRANSFORMS
-from pimm.tasks.points.transforms.points import Sample, chance, checked_share, describe, floats
+from pimm.tasks.points.transforms.points import Sample, chance, checked_numbers, checked_share, describe, floats
 from pimm.utils.errors import ConfigError
 
 
@@ -81,4 +81,25 @@ class LogTransform:
                 values = values.clip(0 if self.log else low, high)
             share = np.log1p(values / low) / float(np.log1p(high / low)) if self.log else (values - low) / (high - low)
             sample[key] = 2 * share - 1
+        return sample
+
+
+@TRANSFORMS.register_module()
+class NormalizeFeatures:
+    """Maps the usual range of each feature onto 0 to 1, and clamps outliers to -1 and 2.
+
+    Args:
+        ranges: For each key, the low and the high end of every column, as in `dict(strength=[[0], [0.02]])`.
+    """
+
+    def __init__(self, ranges: Mapping[str, Sequence[Sequence[float]]]) -> None:
+        form = "[low, high], each with one number a column"
+        self.ranges = {key: checked_numbers(f"ranges.{key}", ends, (2, None), form) for key, ends in ranges.items()}
+
+    def __call__(self, sample: Sample) -> Sample:
+        for key, (low, high) in self.ranges.items():
+            if key in sample:
+                values = np.asarray(sample[key]).reshape(len(sample[key]), -1)
+                shares = (values - low) / np.where(high > low, high - low, 1)
+                sample[key] = shares.clip(-1, 2).astype(np.float32)
         return sample

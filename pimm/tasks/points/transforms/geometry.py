@@ -40,6 +40,29 @@ class CenterShift:
 
 
 @TRANSFORMS.register_module()
+class RobustCenterShift:
+    """`CenterShift` for raw scans, where a few points must not decide the origin.
+
+    Args:
+        quantile: The share of the points at each end of an axis that the box leaves out. Its floor becomes z = 0.
+    """
+
+    def __init__(self, quantile: float = 0.02) -> None:
+        if not 0 <= quantile < 0.5:
+            raise ConfigError(f"quantile={quantile} must be at least 0 and below 0.5.")
+        self.quantile = quantile
+
+    def __call__(self, sample: Sample) -> Sample:
+        if "coord" in sample:
+            columns = np.ascontiguousarray(floats(sample["coord"]).T)
+            low, high = np.quantile(columns, [self.quantile, 1 - self.quantile], axis=1)
+            origin = (low + high) / 2
+            origin[2:] = low[2:]
+            move(sample, lambda points: per_column(np.subtract, points, origin))
+        return sample
+
+
+@TRANSFORMS.register_module()
 class NormalizeCoord:
     """Subtracts `center` and divides by `scale`. By default it centres on the mean, and scales into the unit ball."""
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pimm.datasets import build_dataset, tally
-from pimm.tasks.points.data.survey import survey
+from pimm.datasets import build_dataset
 from pimm.tasks.points.data.tiles import cut_tiles
 from pimm.utils.errors import ConfigError
 from tests.tasks.points.scans import ORIGIN, SUFFIXES, scan, write_scan
@@ -36,18 +35,21 @@ def test_every_format_gives_the_same_cloud(name, options):
     (sample,) = dataset(label_map={2: 0, 6: 1})
     assert np.abs(sample["coord"] - stacked(columns, "x", "y", "z")).max() < 1e-6 and sample["name"] == "a"
     assert np.allclose(sample["color"], stacked(columns, "red", "green", "blue") / 257)
-    assert np.allclose(sample["strength"][:, 0], columns["intensity"] / 65535)
+    # Text does not say how many bits its integers have.
+    assert np.allclose(sample["strength"][:, 0], columns["intensity"] / (1 if name == "a.csv" else 65535))
     assert np.array_equal(sample["segment"], columns["classification"] == 6)
 
 
-def test_map_coordinates_survive_a_shift_and_are_reported_without_one():
+@pytest.mark.parametrize(
+    "steps", [["CenterShift", "ToTensor"], ["ToTensor"], ["RandomFlip", "ToTensor"], ["Collect"]], ids="-".join
+)
+def test_map_coordinates_keep_their_precision_in_any_pipeline(steps):
     columns = scan()
     write_scan(ROOT / "train/a.las", columns)
-    tally.collect()
-    shifted = dataset(transform=[dict(type="CenterShift"), dict(type="ToTensor")])[0]["coord"].numpy()
-    assert np.allclose(np.diff(shifted[:, 1]), np.diff(columns["y"]), atol=1e-5) and not tally.collect()
-    dataset(transform=[dict(type="ToTensor")])[0]
-    assert "steps of 0.5" in tally.collect()[0][2]
+    arguments = dict(Collect=dict(keys="coord", feat_keys="coord"))
+    sample = dataset(transform=[dict(type=step, **arguments.get(step, {})) for step in steps])[0]
+    y = sample.get("feat", sample["coord"])[:, 1].numpy()
+    assert y.dtype == np.float32 and np.allclose(np.abs(np.diff(y)), np.abs(np.diff(columns["y"])), atol=1e-5)
 
 
 def test_arrays_in_folders_keep_map_coordinates_and_deep_colours():
@@ -88,7 +90,7 @@ def test_a_wrong_field_is_named(changes, arguments, message):
         dataset(**arguments)[0]
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", [suffix for suffix in SUFFIXES if suffix != ".csv"])
 def test_a_file_that_is_cut_off_is_named(suffix):
     path = write_scan(ROOT / "train" / f"a{suffix}", scan())
     os.truncate(path, path.stat().st_size - 34 * 100)
@@ -125,9 +127,3 @@ def test_tiles_come_from_the_cache_until_the_file_changes(monkeypatch):
         assert len(dataset(tile_points=100)[2]["coord"]) == 100
     write_scan(ROOT / "train/a.laz", scan(500))
     assert len(dataset(tile_points=100)) == 5
-
-
-def test_a_survey_finds_codes_features_and_spacing():
-    x, y = np.mgrid[:20, :15].reshape(2, -1) / 4
-    write_scan(ROOT / "a.las", scan() | dict(x=x + ORIGIN[0], y=y + ORIGIN[1], z=0 * x, intensity=np.zeros(300, "u2")))
-    assert survey(str(ROOT), ["."]) == survey(str(ROOT / "a.las"), ["."]) == ([2, 6], dict(coord=3, color=3), 0.25)

@@ -18,8 +18,9 @@ def test_it_draws_labels_beside_predictions_and_leaves_the_run_alone():
     write_clouds(Path("data"))
     assert_same(drawn("run"), train("plain", **segmentation(Path("data"))))
     assert [file.stem for file in sorted(Path("run/samples").iterdir())] == [f"step_{n:08d}_val_clouds" for n in (2, 4)]
-    labels, prediction = np.hsplit(np.array(Image.open("run/samples/step_00000004_val_clouds.png")), 2)
-    assert labels.shape == (3 * 64, 64, 3) and not np.array_equal(labels, prediction)
+    picture = np.array(Image.open("run/samples/step_00000004_val_clouds.png"))
+    labels, prediction, errors = np.hsplit(picture[:, : 3 * 64], 3)
+    assert not np.array_equal(labels, prediction) and (errors[..., 0] > 2 * errors[..., 2].astype(int)).any()
     assert np.array_equal((labels == 255).all(axis=2), (prediction == 255).all(axis=2))
     assert main(["report", "run", "--output", "report.html"]) == 0 and "val_clouds" in Path("report.html").read_text()
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from pimm.config import make_config
 from pimm.datasets import collate_fn
 from pimm.models import build_model
+from pimm.models.builder import build_run_model
 from pimm.utils.errors import ConfigError
 
 BACKBONE = dict(type="VoxelPoolNet", in_channels=2, channels=8, grid_sizes=(0.5, 2.0))
@@ -76,3 +78,23 @@ def test_a_frozen_backbone_gets_no_gradient():
     )
     model(collate_fn(clouds()))["loss"].backward()
     assert {name for name, p in model.named_parameters() if p.grad is not None} == {"seg_head.weight", "seg_head.bias"}
+
+
+def test_the_run_s_ignored_label_reaches_the_losses():
+    def bound(ignored, **changes):
+        criteria = [dict(type="CrossEntropyLoss", **changes), dict(type="LovaszLoss")]
+        model = dict(type="DefaultSegmentor", backbone=dict(type=Logits), criteria=criteria)
+        return build_run_model(make_config(dict(model=model, data=dict(ignore_index=ignored))))
+
+    logits = torch.randn(6, 3)
+    labels = torch.tensor([0, 1, 2, 0, 1, 0])
+    outputs = bound(0)(dict(feat=logits, segment=labels))
+    assert outputs["loss_count"] == 3
+    assert outputs["loss"] == bound(-1)(dict(feat=logits, segment=labels.where(labels > 0, -1)))["loss"]
+    with pytest.raises(ConfigError, match="ignore_index=255, and data.ignore_index is 0"):
+        bound(0, ignore_index=255)
+
+
+class Logits(torch.nn.Module):
+    def forward(self, batch):
+        return batch["feat"]

@@ -21,6 +21,8 @@ def cloud(size=500):
 
 def apply(kind, sample=None, seed=0, **arguments):
     np.random.seed(seed)
+    if kind == "NormalizeFeatures":
+        arguments.setdefault("ranges", dict(color=[[0] * 3, [255] * 3]))
     return T.Compose([dict(type=kind, **arguments)])(cloud() if sample is None else sample)
 
 

@@ -1,44 +1,45 @@
-"""Point Transformer V3 on labelled scans, small enough for a laptop.
+"""Point Transformer V3 on labelled scans: LAS, LAZ, PLY, PCD, E57, NPZ, HDF5 or text files.
 
-Put your PLY, LAS, LAZ, NPZ or HDF5 files in a folder, or in its train/ and val/, and give it as data_root. Without
-that option, the run trains on generated rooms.
+Give their folder as data_root. It may have train/, val/ and test/. Without it, the run trains on generated rooms.
 
-pimm train --config-file config.py --options save_path=run data_root=FOLDER
-pimm predict run SCAN --output predictions --color
+pimm train config.py --options save_path=run data_root=FOLDER
+pimm test run
+pimm predict run SCANS --output classified --field classification --preview
 """
 
-from pathlib import Path
-
+from pimm.config import has_bfloat16, has_gpu
 from pimm.datasets.points.survey import survey
 from pimm.datasets.synthetic import write_room_scans
 
 data_root = None
-fields = None  # For unusual field names, as in dict(segment="class_id", color=("r", "g", "b")).
-ignored_codes = [-1]  # The labels of points that nobody has classified. In LAS files those are often 0 and 1.
+fields = None  # Unusual field names and further features, as in dict(segment="class_id", echo="return_number").
+ignored_codes = None  # The codes not to train on. By default 0 and 1 in LAS files, and always -1.
+unit = None  # For files that state none: "m", "cm", "mm", "ft", "us-ft" or "degree". By default metres.
+holdout = 0.1  # Without val/, this share of the points is held out, as whole areas.
+weight = None  # A run to start from. Its classes, features and voxel size are kept.
 
 seed = 0
-max_iter = 300
-batch_size = 2
-tile_points = 20_000  # Sets the memory. A GPU takes 100,000 or more.
-num_worker = 0
+device = "auto"
+on_gpu = has_gpu() and device != "cpu"
+max_iter = 3000 if on_gpu else 300
+batch_size = 8 if on_gpu else 2
+tile_points = 80_000 if on_gpu else 20_000  # With batch_size, this sets the memory.
+num_worker = 8 if on_gpu else 0
+enable_amp = on_gpu and has_bfloat16()
+if enable_amp:
+    amp_dtype = "bfloat16"
 lr = 5e-3
 
+# These follow the files, and the run remembers them. Any of them may be set by hand instead.
 folder = data_root or write_room_scans()
-train_split = "train" if Path(folder, "train").expanduser().is_dir() else "."
-evaluate = Path(folder, "val").expanduser().is_dir()
-test_split = "test" if Path(folder, "test").expanduser().is_dir() else "val" if evaluate else train_split
-
-# The classes, the features and the size of a voxel follow the files. Any of them may be set by hand instead.
-found = survey(folder, [train_split, "val"] if evaluate else [train_split], fields)
-codes = [code for code in found.codes if code not in ignored_codes]
-if len(codes) < 2:
-    raise ValueError(f"The scans have the labels {found.codes}, and training needs two classes. See `fields`.")
-names = [f"label {code}" for code in codes]
-label_map = {code: number for number, code in enumerate(codes)} | dict.fromkeys(ignored_codes, -1)
-num_classes = max(label_map.values()) + 1
+found = survey(folder, fields=fields, unit=unit, ignored_codes=ignored_codes, holdout=holdout, weight=weight)
+label_map = found.label_map
+names = found.names(label_map)
+class_weights = found.class_weights(label_map)  # Rare classes weigh more. None weighs all points alike.
 features = found.features
-grid_size = float(f"{2.5 * found.spacing:.2g}")
-del found
+grid_size = found.grid_size
+num_classes = found.num_classes(label_map)
+evaluate = found.val is not None
 
 model = dict(
     type="DefaultSegmentorV2",
@@ -59,7 +60,7 @@ model = dict(
         dec_patch_size=(64, 64, 64),
         drop_path=0.1,
     ),
-    criteria=[dict(type="CrossEntropyLoss"), dict(type="LovaszLoss")],
+    criteria=[dict(type="CrossEntropyLoss", weight=class_weights)],
 )
 optimizer = dict(type="AdamW", lr=lr, weight_decay=0.02)
 scheduler = dict(type="OneCycleLR", max_lr=lr, pct_start=0.1)
@@ -68,12 +69,28 @@ scans = dict(
     type="PointCloudFiles",
     data_root=folder,
     fields=fields,
+    unit=unit,
+    record=found.record,
     label_map=label_map,
     tile_points=tile_points,
+    tile_size=4096 * grid_size,
 )
 grid = dict(type="GridSample", grid_size=grid_size, return_grid_coord=True)
-scaling = [dict(type="NormalizeCoord", center=[0, 0, 0], scale=30 * grid_size), dict(type="NormalizeColor")]
-thinning = [dict(type="CenterShift"), dict(type="Copy"), dict(grid, return_inverse=True), *scaling]
+scaling = [
+    dict(type="NormalizeCoord", center=[0, 0, 0], scale=30 * grid_size),
+    dict(type="NormalizeColor"),
+    dict(type="NormalizeFeatures", ranges=found.ranges),
+]
+augmenting = [
+    dict(type="RobustCenterShift"),
+    dict(type="RandomRotate", angle=[-1, 1], axis="z", center=[0, 0, 0], p=0.8),
+    dict(type="RandomScale", scale=[0.9, 1.1]),
+    dict(type="RandomFlip"),
+    dict(type="ChromaticTranslation"),
+    grid,
+    *scaling,
+]
+thinning = [dict(type="RobustCenterShift"), dict(type="Copy"), dict(grid, return_inverse=True), *scaling]
 
 
 def collect(*keys: str) -> list[dict]:
@@ -83,32 +100,20 @@ def collect(*keys: str) -> list[dict]:
 data = dict(
     num_classes=num_classes,
     names=names,
-    train=dict(
-        scans,
-        split=train_split,
-        transform=[
-            dict(type="CenterShift"),
-            dict(type="RandomRotate", angle=[-1, 1], axis="z", center=[0, 0, 0], p=0.8),
-            dict(type="RandomScale", scale=[0.9, 1.1]),
-            dict(type="RandomFlip"),
-            dict(type="ChromaticTranslation"),
-            grid,
-            *scaling,
-            *collect("segment"),
-        ],
-    ),
-    val=dict(scans, split="val", transform=[*thinning, *collect("segment", "origin_segment", "inverse")]),
-    test=dict(
-        scans, split=test_split, transform=thinning, test_mode=True, test_cfg=dict(post_transform=collect("index"))
-    ),
+    train=dict(scans, **found.train, transform=[*augmenting, *collect("segment")]),
+    # `pimm predict` prepares new scans in the same way.
+    test=dict(scans, **found.test, transform=thinning, test_mode=True, test_cfg=dict(post_transform=collect("index"))),
 )
+if found.val is not None:
+    data["val"] = dict(scans, **found.val, transform=[*thinning, *collect("segment", "origin_segment", "inverse")])
+del found
 test = dict(type="SemSegTester")
 
 hooks = [
     dict(type="CheckpointLoader"),
     dict(type="IterationTimer"),
     dict(type="InformationWriter"),
-    dict(type="SemSegEvaluator", every_n_steps=50),
-    dict(type="DrawClouds", every_n_steps=50),
+    dict(type="SemSegEvaluator", every_n_steps=250 if on_gpu else 50),
+    dict(type="DrawClouds", every_n_steps=250 if on_gpu else 50),
     dict(type="CheckpointSaver"),
 ]
