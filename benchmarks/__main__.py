@@ -11,7 +11,7 @@ NAMES = (
     *("step", "loader", "startup", "ranks", "checkpoint", "big_model", "validation", "ema", "transforms", "ptv3"),
     *("packing", "packed_training", "fine_tuning", "preferences", "quantized", "shards", "storage", "clips", "replay"),
     *("scans",),
-    *("report", "growth", "crash"),
+    *("diffusion_memory", "report", "growth", "crash"),
 )
 # These train a model to an accuracy, and run only by name.
 EXPERIMENTS = ("echoing", "digit_samples", "scan_accuracy")

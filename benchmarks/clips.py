@@ -35,7 +35,7 @@ def ours(file):
 
 
 def plain(file):
-    return lambda: plain_clip(file, FRAMES, SIDE, random.random())
+    return lambda: plain_clip(file, FRAMES, SIDE, SIDE, random.random())
 
 
 class Clock(HookBase):

@@ -24,22 +24,24 @@ def write_video(file, frames, height, width, seed=0):
     Path(file).with_suffix(".txt").write_text(f"a camera pans over pattern number {seed}")
 
 
-def plain_clip(file, frames, side, place):
-    """uint8 (3, T, side, side) from a landscape video, starting `place` of the way through it."""
+def plain_clip(file, frames, height, width, place):
+    """uint8 (3, T, height, width), scaled to cover that size and cropped, starting `place` of the way through."""
     with av.open(str(file)) as container:
         stream = container.streams.video[0]
         stream.thread_count = 1
         start = int(int(place * (stream.frames - frames + 1)) / stream.average_rate / stream.time_base)
         container.seek(start, stream=stream)
-        width, scaler, pictures = (
-            round(side * stream.width / stream.height),
-            av.video.reformatter.VideoReformatter(),
-            [],
-        )
+        scale = max(height / stream.height, width / stream.width)
+        rows = round(scale * stream.height)
+        columns = round(scale * stream.width)
+        top = (rows - height) // 2
+        left = (columns - width) // 2
+        scaler = av.video.reformatter.VideoReformatter()
+        pictures = []
         for frame in container.decode(stream):
             if frame.pts >= start:
-                picture = scaler.reformat(frame, width, side, "rgb24", interpolation="BICUBIC", threads=1).to_ndarray()
-                pictures.append(picture[:, (width - side) // 2 :][:, :side])
+                picture = scaler.reformat(frame, columns, rows, "rgb24", interpolation="BICUBIC", threads=1)
+                pictures.append(picture.to_ndarray()[top : top + height, left : left + width])
                 if len(pictures) == frames:
                     break
     return np.ascontiguousarray(np.stack(pictures).transpose(3, 0, 1, 2))

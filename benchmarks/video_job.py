@@ -1,6 +1,7 @@
 """Fine-tuning a video model from files: pimm beside a hand-written loop, and beside that loop under Accelerate.
 
 The model is a small Wan pipeline with random weights, trained with LoRA and fused AdamW on clips with a random start.
+The files are wide, upright and square, and each batch comes from one bucket. The loops are given pimm's shapes.
 pimm logs every step to the console, JSONL and TensorBoard, and saves a checkpoint in every round. The loops do neither.
 """
 
@@ -16,7 +17,9 @@ from benchmarks.footage import plain_clip, write_video
 from benchmarks.harness import quiet_folder, report
 from benchmarks.slices import logging_hooks, race
 
-FRAMES, BATCH, FILES = 9, 1, 4
+FRAMES = 9
+BATCH = 2
+FILE_SIZES = [(180, 320), (320, 180), (240, 240)] * 2
 LORA = dict(r=16, lora_alpha=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
 OPTIMIZER = dict(lr=1e-4, weight_decay=0.01, fused=True)
 
@@ -37,8 +40,8 @@ def write_job(folder, width):
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
     ).save_pretrained(f"{folder}/wan")
     Path(folder, "videos").mkdir()
-    for number in range(FILES):
-        write_video(f"{folder}/videos/{number}.mp4", 100, 180, 320, number)
+    for number, (height, width) in enumerate(FILE_SIZES):
+        write_video(f"{folder}/videos/{number}.mp4", 100, height, width, number)
 
 
 def run_pimm(folder, args, run, end_step, cache=()):
@@ -46,7 +49,7 @@ def run_pimm(folder, args, run, end_step, cache=()):
     from pimm.engines.train import build_trainer
 
     os.environ["PIMM_CACHE"] = f"{run}/cache"
-    sizes = dict(num_video_frames=FRAMES, height=args.side, width=args.side)
+    sizes = dict(num_video_frames=FRAMES, height=args.side, width=args.side, buckets=True)
     clips = dict(type="VideoFiles", path=f"{folder}/videos", **sizes, clips_per_video=1000)
     if cache:
         clips |= dict(cache=cache, random_start=False, clips_per_video=8)
@@ -62,14 +65,22 @@ def run_pimm(folder, args, run, end_step, cache=()):
 
 class PlainClips(torch.utils.data.Dataset):
     def __init__(self, folder, side):
-        self.files, self.side = sorted(Path(folder).glob("*.mp4")), side
+        from pimm.tasks.diffusion.data.buckets import Buckets, ClipShape
+        from pimm.tasks.diffusion.models.protocol import ClipRules
 
-    def __len__(self):
-        return 1000 * len(self.files)
+        buckets = Buckets(True, ClipShape(FRAMES, side, side), ClipRules(frame_step=4, side_step=16))
+        self.files = sorted(Path(folder).glob("*.mp4"))
+        self.shapes = [buckets.shape_for(FRAMES, *size) for size in FILE_SIZES]
 
     def __getitem__(self, index):
-        file = self.files[index % len(self.files)]
-        return plain_clip(file, FRAMES, self.side, random.random()), file.with_suffix(".txt").read_text()
+        file = self.files[index]
+        return plain_clip(file, *self.shapes[index], random.random()), file.with_suffix(".txt").read_text()
+
+    def batches(self):
+        """A batch sampler: the bucket of a random file, and random files of that bucket."""
+        shapes = random.choices(self.shapes, k=10_000)
+        members = {shape: [index for index, other in enumerate(self.shapes) if other == shape] for shape in self.shapes}
+        return [random.choices(members[shape], k=BATCH) for shape in shapes]
 
 
 def run_loop(folder, args, run, end_step, accelerates=False):
@@ -82,7 +93,8 @@ def run_loop(folder, args, run, end_step, accelerates=False):
     network.add_adapter(peft.LoraConfig(**LORA))
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, **OPTIMIZER)
-    loader = torch.utils.data.DataLoader(PlainClips(f"{folder}/videos", args.side), BATCH, shuffle=True)
+    clips = PlainClips(f"{folder}/videos", args.side)
+    loader = torch.utils.data.DataLoader(clips, batch_sampler=clips.batches())
     backward, clip = torch.Tensor.backward, torch.nn.utils.clip_grad_norm_
     if accelerates:
         from accelerate import Accelerator
@@ -118,7 +130,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=64, help="of a clip, in pixels")
     parser.add_argument("--width", type=int, default=256, help="of the transformer")
-    parser.add_argument("--steps", type=int, default=100, help="in a round")
+    parser.add_argument("--steps", type=int, default=50, help="in a round")
     parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args(argv)
     with quiet_folder() as folder:
@@ -126,7 +138,7 @@ def main(argv=None):
         seconds = race(
             {name: partial(own, folder, args) for name, own in RIVALS.items()}, args.rounds, args.steps
         ).seconds
-    report("Video diffusion from files: time a step", seconds, "pimm at most 1.02x", digits=3)
+    report("Video diffusion from files, in buckets: time a step", seconds, "pimm at most 1.02x", digits=3)
 
 
 if __name__ == "__main__":

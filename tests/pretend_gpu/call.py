@@ -9,6 +9,7 @@ from pathlib import Path
 
 def main(module, function, folder):
     import_module("tests.pretend_gpu.cuda")
+    sys.modules["bitsandbytes"] = None  # diffusers and peft import it if it is there, and it needs the real CUDA.
     import torch
 
     torch.set_num_threads(1)

@@ -8,7 +8,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,23 @@ from pimm.utils.registry import Registry
 REPLAY_AUGMENTS = Registry("replay augments")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+class _Axis(NamedTuple):
+    """One axis of a grid of crops: how many crops lie along it, their size, and the arguments that gave those."""
+
+    count_name: str
+    crops: int
+    size_name: str
+    size: int
+
+    def window(self, cell: int, jitter: float, full: int) -> slice:
+        """The crop in `cell`, of an axis of length `full`. `jitter` from 0 to 1 moves it within the cell."""
+        room = full - self.size
+        jittered = min(int((cell + jitter) / self.crops * (room + 1)), room)
+        start = room // 2 if self.crops == 1 else jittered
+        return slice(start, start + self.size)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name}={value!r} must be an integer of at least {least}.")
 
@@ -28,7 +44,9 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 def duplicate_batches(data_batch: Any, n: int, *, share: bool = False) -> list[Any]:
     """`n` copies of the batch."""
     check_count("n", n, 0)
-    return [map_leaves(data_batch, lambda leaf: leaf) if share else private_copy(data_batch) for _ in range(n)]
+    if share:
+        return [map_leaves(data_batch, lambda leaf: leaf) for _ in range(n)]
+    return [private_copy(data_batch) for _ in range(n)]
 
 
 @REPLAY_AUGMENTS.register_module()
@@ -38,7 +56,8 @@ def duplicate_batches_random(
     """`n` copies on average: `n` rounded down or up at random."""
     if not 0 <= n < math.inf:
         raise ValueError(f"n={n!r} must be a number of at least 0.")
-    return duplicate_batches(data_batch, int(n) + (torch.rand((), generator=generator).item() < n % 1), share=share)
+    rounds_up = torch.rand((), generator=generator).item() < n % 1
+    return duplicate_batches(data_batch, int(n) + rounds_up, share=share)
 
 
 @REPLAY_AUGMENTS.register_module()
@@ -58,7 +77,7 @@ def generate_multiple_image_batches(
 
     An axis whose count is 1 is centred. `aligned_keys`, such as masks, end in (H, W) too and are cropped alike.
     """
-    axes = [("nh", nh, "output_height", output_height), ("nw", nw, "output_width", output_width)]
+    axes = [_Axis("nh", nh, "output_height", output_height), _Axis("nw", nw, "output_width", output_width)]
     return _crops(data_batch, key, aligned_keys, axes, "(B, C, H, W)", generator, share)
 
 
@@ -79,9 +98,9 @@ def generate_multiple_video_batches(
 ) -> list[dict[str, Any]]:
     """`nt` x `nh` x `nw` crops of a batch of clips (B, C, T, H, W). `aligned_keys` end in (T, H, W)."""
     axes = [
-        ("nt", nt, "output_length", output_length),
-        ("nh", nh, "output_height", output_height),
-        ("nw", nw, "output_width", output_width),
+        _Axis("nt", nt, "output_length", output_length),
+        _Axis("nh", nh, "output_height", output_height),
+        _Axis("nw", nw, "output_width", output_width),
     ]
     return _crops(data_batch, key, aligned_keys, axes, "(B, C, T, H, W)", generator, share)
 
@@ -90,34 +109,38 @@ def _crops(
     batch: Mapping[str, Any],
     key: str,
     aligned_keys: Sequence[str],
-    axes: list[tuple[str, int, str, int]],
+    axes: list[_Axis],
     layout: str,
     generator: torch.Generator | None,
     share: bool,
 ) -> list[dict[str, Any]]:
-    keys = [key, *([aligned_keys] if isinstance(aligned_keys, str) else aligned_keys)]
+    keys = [key, aligned_keys] if isinstance(aligned_keys, str) else [key, *aligned_keys]
+    _check_croppable(batch, keys, axes, layout)
+    sizes = batch[key].shape[2:]
+    cells = list(itertools.product(*(range(axis.crops) for axis in axes)))
+    jitters = torch.rand(len(cells), len(axes), generator=generator).tolist()
+    crops = []
+    for cell, jitter in zip(cells, jitters, strict=True):
+        window = tuple(map(_Axis.window, axes, cell, jitter, sizes))
+        crops.append({**batch, **{name: batch[name][(..., *window)] for name in keys}})
+    return crops if share else [private_copy(crop) for crop in crops]
+
+
+def _check_croppable(batch: Mapping[str, Any], keys: list[str], axes: list[_Axis], layout: str) -> None:
     if missing := [name for name in keys if name not in batch]:
         raise ValueError(f"The batch has no {missing[0]!r} to crop. Its keys: {', '.join(map(str, batch))}.")
+    key = keys[0]
     shape = tuple(batch[key].shape)
     if len(shape) != 2 + len(axes):
         raise ValueError(f"{key!r} has shape {shape}, and must be {layout}.")
     for name in keys:
-        if tuple(batch[name].shape[-len(axes) :]) != shape[2:]:
+        other = tuple(batch[name].shape)
+        if other[-len(axes) :] != shape[2:]:
+            raise ValueError(f"{name!r} has shape {other}, and must end in {shape[2:]} like {key!r}.")
+    for axis, full in zip(axes, shape[2:], strict=True):
+        check_count(axis.count_name, axis.crops)
+        check_count(axis.size_name, axis.size)
+        if axis.size > full:
             raise ValueError(
-                f"{name!r} has shape {tuple(batch[name].shape)}, and must end in {shape[2:]} like {key!r}."
+                f"{axis.size_name}={axis.size} is larger than the {full} of {key!r}, whose shape is {shape}."
             )
-    for (count_name, count, size_name, size), full in zip(axes, shape[2:], strict=True):
-        check_count(count_name, count)
-        check_count(size_name, size)
-        if size > full:
-            raise ValueError(f"{size_name}={size} is larger than the {full} of {key!r}, whose shape is {shape}.")
-    cells = list(itertools.product(*(range(count) for _, count, _, _ in axes)))
-    crops = []
-    for cell, draws in zip(cells, torch.rand(len(cells), len(axes), generator=generator).tolist(), strict=True):
-        window = []
-        for index, draw, (_, count, _, size), full in zip(cell, draws, axes, shape[2:], strict=True):
-            room = full - size
-            start = room // 2 if count == 1 else min(int((index + draw) / count * (room + 1)), room)
-            window.append(slice(start, start + size))
-        crops.append({**batch, **{name: batch[name][(..., *window)] for name in keys}})
-    return crops if share else list(map(private_copy, crops))

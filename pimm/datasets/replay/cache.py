@@ -6,17 +6,22 @@ never depends on how fast the source is. Its state is the positions of what it h
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 from pimm.datasets.replay.augment import check_count
 from pimm.datasets.replay.concatenate import join
 from pimm.datasets.replay.storage import bytes_of, private_copy
 from pimm.utils.seeding import derive_seed
 
+T = TypeVar("T")
+
 DEFAULT_MAX_BYTES = 2**32
-#: A batch's number in its pass, and the source's own state just before it, if it has one.
-Mark = tuple[int, Any]
+#: Where a batch can be fetched again: its number in its pass, and the source's state just before it, if it has one.
+Bookmark = tuple[int, Any]
+#: A batch's number, and the number of one of its copies.
+Entry = tuple[int, int]
 
 
 def check_sizes(cache_size: int, concat_size: int, max_bytes: float) -> None:
@@ -29,40 +34,59 @@ def check_sizes(cache_size: int, concat_size: int, max_bytes: float) -> None:
 
 
 class Fetched(NamedTuple):
-    """One batch of the source, as its copies. `after` is the source's state once it was read."""
+    """One batch of the source, as its copies."""
 
     copies: list[Any]
+    #: The source's state once the batch was read.
     after: Any = None
+    #: Whatever else the source tells of it.
     info: Any = None
-
-
-class _Held:
-    __slots__ = ("before", "fetched", "left", "nbytes")
-
-    def __init__(self, fetched: Fetched, before: Any, left: int) -> None:
-        self.fetched, self.before, self.left, self.nbytes = fetched, before, left, bytes_of(fetched.copies)
+    #: Only entries of one bucket are drawn together.
+    bucket: Hashable = None
 
 
 class Drawn(NamedTuple):
+    """An entry that has left the cache. It `is_fresh` if it was the first of its batch to leave."""
+
     batch: Any
     source: Fetched
     is_fresh: bool
 
 
-class ReplayCache:
-    """Holds `size` entries of `source`, and takes no new batch while it holds `max_bytes`.
+@dataclass(slots=True)
+class _CachedBatch:
+    fetched: Fetched
+    state_before: Any
+    copies_left: int
+    nbytes: int
 
-    With a `state`, the source must give the batches at its "marks" first.
+
+class ReplayCache:
+    """Holds `size` entries of `source`, and takes no new batch while it holds `max_bytes`, as `weigh` counts them.
+
+    With a `state`, the source must first give the batches at its "marks".
     """
 
-    def __init__(self, source: Iterator[Fetched], size: int, max_bytes: float, seed: int, state: Any = None) -> None:
-        self.source, self.size, self.max_bytes, self.seed = source, size, max_bytes, seed
+    def __init__(
+        self,
+        source: Iterator[Fetched],
+        size: int,
+        max_bytes: float,
+        seed: int,
+        state: dict[str, Any] | None = None,
+        weigh: Callable[[list[Any]], int] = bytes_of,
+    ) -> None:
+        self.source = source
+        self.size = size
+        self.max_bytes = max_bytes
+        self.seed = seed
+        self.weigh = weigh
         self.nbytes = 0
         self.is_draining = False
-        self.slots: list[tuple[int, int]] = []  # (batch, copy)
-        self._waiting: deque[tuple[int, int]] = deque()  # The newest batch's copies that have found no room yet.
-        self._held: dict[int, _Held] = {}
-        self._next: Mark = (0, None)
+        self.slots: list[Entry] = []
+        self._waiting: deque[Entry] = deque()  # The newest batch's copies that have found no room yet.
+        self._batches: dict[int, _CachedBatch] = {}
+        self._next: Bookmark = (0, None)
         self._draws = 0
         if state is not None:
             self._refill(state)
@@ -70,44 +94,64 @@ class ReplayCache:
     def fill(self, least: int) -> None:
         """Top up. The bound in bytes gives way where it would leave fewer than `least` entries."""
         while len(self.slots) < max(self.size, least):
+            is_full = self.nbytes >= self.max_bytes and len(self.slots) >= least
             if self._waiting:
                 self.slots.append(self._waiting.popleft())
-            elif self.is_draining or (self.nbytes >= self.max_bytes and len(self.slots) >= least):
+            elif self.is_draining or is_full:
                 return
-            elif (fetched := next(self.source, None)) is None:
-                self.is_draining = True
             else:
-                number, before = self._next
-                self._next = (number + 1, fetched.after)
-                self._waiting.extend((number, copy) for copy in range(len(fetched.copies)))
-                self._hold(number, fetched, before, len(fetched.copies))
+                self._fetch_next()
 
-    def _hold(self, number: int, fetched: Fetched, before: Any, left: int) -> None:
-        if left:
-            self._held[number] = _Held(fetched, before, left)
-            self.nbytes += self._held[number].nbytes
+    def _fetch_next(self) -> None:
+        fetched = next(self.source, None)
+        if fetched is None:
+            self.is_draining = True
+            return
+        number, state_before = self._next
+        self._next = (number + 1, fetched.after)
+        self._waiting.extend((number, copy) for copy in range(len(fetched.copies)))
+        if fetched.copies:
+            self._keep(number, fetched, state_before, len(fetched.copies))
+
+    def _keep(self, number: int, fetched: Fetched, state_before: Any, copies_left: int) -> None:
+        nbytes = self.weigh(fetched.copies)
+        self._batches[number] = _CachedBatch(fetched, state_before, copies_left, nbytes)
+        self.nbytes += nbytes
 
     def draw(self, count: int) -> list[Drawn]:
-        """Take `count` entries at random, or all that the pass has left."""
+        """Take `count` entries at random, or fewer if the pass or the first one's bucket has no more."""
         self.fill(count)
-        drawn, slots = [], self.slots
-        for _ in range(min(count, len(slots))):
-            index = derive_seed(self.seed, self._draws) % len(slots)
+        drawn: list[Drawn] = []
+        while len(drawn) < count and (places := self._places_to_draw(drawn)):
+            place = places[derive_seed(self.seed, self._draws) % len(places)]
             self._draws += 1
-            slots[index], slots[-1] = slots[-1], slots[index]
-            number, copy = slots.pop()
-            held = self._held[number]
-            drawn.append(Drawn(held.fetched.copies[copy], held.fetched, held.left == len(held.fetched.copies)))
-            held.left -= 1
-            if not held.left:
-                self.nbytes -= self._held.pop(number).nbytes
+            drawn.append(self._take(place))
         return drawn
 
+    def _places_to_draw(self, drawn: list[Drawn]) -> Sequence[int]:
+        if not drawn or (bucket := drawn[0].source.bucket) is None:
+            return range(len(self.slots))
+        buckets = (self._batches[number].fetched.bucket for number, _ in self.slots)
+        return [place for place, other in enumerate(buckets) if other == bucket]
+
+    def _take(self, place: int) -> Drawn:
+        number, copy = self.slots[place]
+        self.slots[place] = self.slots[-1]
+        self.slots.pop()
+        cached = self._batches[number]
+        copies = cached.fetched.copies
+        is_fresh = cached.copies_left == len(copies)
+        cached.copies_left -= 1
+        if not cached.copies_left:
+            self.nbytes -= self._batches.pop(number).nbytes
+        return Drawn(copies[copy], cached.fetched, is_fresh)
+
     def state_dict(self) -> dict[str, Any]:
+        cached = [(number, batch.state_before) for number, batch in self._batches.items()]
         return {
             "slots": list(self.slots),
             "waiting": list(self._waiting),
-            "marks": [*((number, held.before) for number, held in self._held.items()), self._next],
+            "marks": [*cached, self._next],
             "draws": self._draws,
             "is_draining": self.is_draining,
         }
@@ -117,38 +161,47 @@ class ReplayCache:
         return {"slots": [], "waiting": [], "marks": [(0, source_state)], "draws": 0, "is_draining": False}
 
     def _refill(self, state: dict[str, Any]) -> None:
-        """Go back to `state`. `fetch` must give the batches of `state["marks"]`, and then go on from the last."""
-        self.slots, self._waiting = list(map(tuple, state["slots"])), deque(map(tuple, state["waiting"]))
-        self._draws, self.is_draining = state["draws"], state["is_draining"]
-        *held, self._next = state["marks"]
-        for number, before in held:
-            copies = [copy for own, copy in (*self.slots, *self._waiting) if own == number]
-            if (fetched := next(self.source, None)) is None or max(copies) >= len(fetched.copies):
+        self.slots = [(number, copy) for number, copy in state["slots"]]
+        self._waiting = deque((number, copy) for number, copy in state["waiting"])
+        self._draws = state["draws"]
+        self.is_draining = state["is_draining"]
+        *cached, self._next = state["marks"]
+        for number, state_before in cached:
+            copies = [copy for batch, copy in (*self.slots, *self._waiting) if batch == number]
+            fetched = next(self.source, None)
+            if fetched is None or max(copies) >= len(fetched.copies):
                 raise RuntimeError(f"Cannot refill the cache: batch {number} is not what it was at the checkpoint.")
-            self._hold(number, fetched, before, len(copies))
+            self._keep(number, fetched, state_before, len(copies))
 
 
-def serve(group: Sequence[Drawn], joins: bool) -> Any:
+def serve(entries: Sequence[Drawn], joins: bool) -> Any:
     """One batch from these entries, which may be changed in place without changing any other."""
-    return join([entry.batch for entry in group]) if joins else private_copy(group[0].batch)
+    return join([entry.batch for entry in entries]) if joins else private_copy(entries[0].batch)
 
 
-def numbers_of(marks: Sequence[Mark]) -> Iterator[int]:
-    """The batches to fetch after a resume at `marks`: those that were cached, and then all that follow."""
-    return itertools.chain((number for number, _ in marks[:-1]), itertools.count(marks[-1][0]))
+def numbers_from(bookmarks: Sequence[Bookmark]) -> Iterator[int]:
+    """The batches to fetch after a resume at `bookmarks`: those that were cached, and then all that follow."""
+    *cached, following = (number for number, _ in bookmarks)
+    return itertools.chain(cached, itertools.count(following))
 
 
-def revisit(read: Callable[[Mark], Iterator[Any]], marks: Sequence[Mark], can_seek: bool) -> Iterator[tuple[int, Any]]:
-    """(number, item) for `numbers_of(marks)`, from a source that `read` opens at a mark.
+def revisit(
+    open_at: Callable[[Bookmark], Iterator[T]], bookmarks: Sequence[Bookmark], can_seek: bool
+) -> Iterator[tuple[int, T]]:
+    """(number, item) for `numbers_from(bookmarks)`.
 
-    One that cannot seek is opened once, at the first mark, and what lies between the marks is read and discarded.
+    A source that cannot seek is opened once, at the first bookmark. What lies between them is read and discarded.
     """
-    states, items, at = dict(marks), None, -1
-    for number in numbers_of(marks):
-        if items is None or (can_seek and at != number):
-            items, at = read((number, states[number])), number
-        found = list(itertools.islice(items, number - at, number - at + 1))
+    states = dict(bookmarks)
+    items = None
+    position = -1
+    for number in numbers_from(bookmarks):
+        if items is None or (can_seek and position != number):
+            items = open_at((number, states[number]))
+            position = number
+        skipped = number - position
+        found = list(itertools.islice(items, skipped, skipped + 1))
         if not found:
             return
-        at = number + 1
+        position = number + 1
         yield number, found.pop()

@@ -15,6 +15,9 @@ from pimm.utils.packed import BatchLayout, PackedSeqParams
 
 # In a packed batch these are one row each, (1, T), so they grow longer and not more numerous.
 _PACKED_ROWS = ("tokens", "labels", "loss_mask", "position_ids")
+_KINDS = {"a tensor": torch.Tensor, "an array": np.ndarray, "a dict": Mapping, "a list": list}
+_SINGLE = "a single value"
+_ROOT = "the batch"
 
 
 def concatenate_batches(n: int, data_batches: Sequence[Any]) -> list[Any]:
@@ -34,18 +37,19 @@ def join(batches: list[Any]) -> Any:
     """One batch from several."""
     first = batches[0]
     if isinstance(first, list) and first and isinstance(first[0], torch.Tensor):  # torch collates tuples into these.
-        return list(_join([tuple(batch) for batch in batches], "the batch"))
-    return _join(batches, "the batch")
+        return list(_join([tuple(batch) for batch in batches], _ROOT))
+    return _join(batches, _ROOT)
 
 
-def _kind(value: Any) -> str:
-    kinds = {"a tensor": torch.Tensor, "an array": np.ndarray, "a dict": Mapping, "a list": list}
-    return next((name for name, kind in kinds.items() if isinstance(value, kind)), "a single value")
+def _kind(value: object) -> str:
+    return next((name for name, kind in _KINDS.items() if isinstance(value, kind)), _SINGLE)
 
 
 def _join(values: list[Any], path: str, axis: int = 0, in_cloud: bool = False) -> Any:
+    """`path` names the values in errors. Arrays are joined along `axis`."""
     first = values[0]
-    if len(kinds := {_kind(value) for value in values}) > 1:
+    kinds = {_kind(value) for value in values}
+    if len(kinds) > 1:
         raise ValueError(f"Cannot join {path}: it is {' in some batches and '.join(sorted(kinds))} in others.")
     if isinstance(first, torch.Tensor | np.ndarray):
         return _join_arrays(values, path, axis)
@@ -53,19 +57,25 @@ def _join(values: list[Any], path: str, axis: int = 0, in_cloud: bool = False) -
         return _join_dicts(values, path, in_cloud or is_cloud(first))
     if isinstance(first, list):
         return private_copy(list(chain.from_iterable(values)))
-    if isinstance(first, tuple) and any(_kind(item) != "a single value" for item in first):
-        if len(lengths := {len(value) for value in values}) > 1:
-            raise ValueError(f"Cannot join {path}: the tuples have lengths {sorted(lengths)}.")
-        columns = enumerate(zip(*values, strict=True))
-        items = [_join(_as_lists(column), f"{path}[{index}]") for index, column in columns]
-        return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
+    if isinstance(first, tuple) and any(_kind(item) != _SINGLE for item in first):
+        return _join_tuples(values, path)
     if isinstance(first, PackedSeqParams):
         return PackedSeqParams.from_lengths(_chained(values, "seqlens"), _chained(values, "seqlens_padded"))
     if isinstance(first, BatchLayout):
         return _join_layouts(values)
-    if all(value is None or (isinstance(value, str) and value == first) for value in values) and len(set(values)) == 1:
+    if all(isinstance(value, str | None) and value == first for value in values):
         return first
     return deepcopy(values)
+
+
+def _join_tuples(values: list[Any], path: str) -> tuple[Any, ...]:
+    lengths = {len(value) for value in values}
+    if len(lengths) > 1:
+        raise ValueError(f"Cannot join {path}: the tuples have lengths {sorted(lengths)}.")
+    columns = enumerate(zip(*values, strict=True))
+    items = [_join(_as_lists(column), f"{path}[{index}]") for index, column in columns]
+    is_named = hasattr(values[0], "_fields")
+    return type(values[0])(*items) if is_named else tuple(items)
 
 
 def _as_lists(column: tuple[Any, ...]) -> list[Any]:
@@ -85,12 +95,14 @@ def _join_dicts(values: list[Any], path: str, in_cloud: bool) -> dict[Any, Any]:
         if in_cloud and is_offset_key(key) and all(np.ndim(part) == 1 and holds_integers(part) for part in column):
             joined[key] = _like(join_offsets(column), column[0])
         else:
-            inner = repr(key) if path == "the batch" else f"{path}[{key!r}]"
-            joined[key] = _join(column, inner, int(is_packed and key in _PACKED_ROWS), in_cloud)
+            inner = repr(key) if path == _ROOT else f"{path}[{key!r}]"
+            axis = 1 if is_packed and key in _PACKED_ROWS else 0
+            joined[key] = _join(column, inner, axis, in_cloud)
     return joined
 
 
-def _like(ends: torch.Tensor, example: Any) -> Any:
+def _like(ends: torch.Tensor, example: object) -> torch.Tensor | np.ndarray | list[int]:
+    """`ends` in the type and the dtype of `example`."""
     if isinstance(example, torch.Tensor):
         return ends.to(example)
     return ends.numpy().astype(example.dtype) if isinstance(example, np.ndarray) else ends.tolist()

@@ -1,20 +1,28 @@
 """Replay around any iterable, with or without the trainer."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
 from pimm.datasets.replay.augment import check_count, duplicate_batches
 from pimm.datasets.replay.cache import DEFAULT_MAX_BYTES, ReplayCache, check_sizes, serve
-from pimm.datasets.replay.copies import Copier
+from pimm.datasets.replay.copies import Copier, PassKey
 from pimm.datasets.replay.threaded import ThreadedSource, state_of
 from pimm.utils import comm
 from pimm.utils.seeding import derive_seed
 from pimm.utils.watchdog import OperationWatchdog
+
+_FORMAT_VERSION = 1
+
+
+class _Pass(NamedTuple):
+    source: ThreadedSource
+    cache: ReplayCache
 
 
 class CachedReplayDataLoader:
@@ -22,6 +30,14 @@ class CachedReplayDataLoader:
 
     The order depends on `seed` (by default torch's), the rank and the pass. `copies` states how many batches the
     function returns, so that `len` is known. `watchdog` holds arguments of the `OperationWatchdog` that reports stalls.
+
+    A thread reads the source two batches ahead, so the source must not reuse a batch's memory, and must load in worker
+    processes if it draws from the global generators. The function runs in that thread if it takes a `generator`, and
+    otherwise on the consuming thread, seeded. A served batch may be changed in place.
+
+    `state_dict` holds positions. On a resume a list is sought, a source with `state_dict` is restored through it, and
+    any other is read again from its start. An error in the background is raised at the next draw, or by `close`. A
+    thread that is blocked in the source is reported after a second, and never holds up the exit.
     """
 
     def __init__(
@@ -48,9 +64,9 @@ class CachedReplayDataLoader:
         self.copier = Copier(cache_augmentation_fn, copies)
         self.watchdog = OperationWatchdog(**(watchdog or {}), name=name)
         self.epoch = 0
-        self._pass: tuple[ThreadedSource, ReplayCache] | None = None
+        self._pass: _Pass | None = None
         self._restored: dict[str, Any] | None = None
-        self._closed_at: dict[str, Any] | None = None
+        self._state_at_close: dict[str, Any] | None = None
 
     @property
     def dataset(self) -> Any:
@@ -60,7 +76,7 @@ class CachedReplayDataLoader:
         total = self.copier.total(len(self.data_loader))  # type: ignore[arg-type]
         if total is None:
             raise TypeError(f"{self.name}: the number of batches that the function returns is not known. Pass copies.")
-        return -(-total // self.concat_size)
+        return math.ceil(total / self.concat_size)
 
     def __bool__(self) -> bool:
         return True
@@ -69,48 +85,58 @@ class CachedReplayDataLoader:
         """A new pass or, after `load_state_dict`, the rest of the saved one. The last batch may join fewer entries."""
         if self._pass is not None:
             self.set_epoch(self.epoch + 1)
-        state, self._closed_at = self._restored, None
-        position = (self.seed, comm.get_rank(), self.epoch)
-        marks = state["marks"] if state else [(0, None)]
-        state = state or ReplayCache.state_at_start(state_of(self.data_loader))
-        with closing(ThreadedSource(self.data_loader, self.copier, position, marks, self.watchdog)) as source:
-            cache = ReplayCache(source, self.cache_size, self.max_bytes, derive_seed("replay draws", *position), state)
-            own = self._pass = (source, cache)
+        self._state_at_close = None
+        key = PassKey(self.seed, comm.get_rank(), self.epoch)
+        bookmarks = self._restored["marks"] if self._restored else [(0, None)]
+        state = self._restored or ReplayCache.state_at_start(state_of(self.data_loader))
+        with closing(ThreadedSource(self.data_loader, self.copier, key, bookmarks, self.watchdog)) as source:
+            cache = ReplayCache(source, self.cache_size, self.max_bytes, derive_seed("replay draws", *key), state)
+            this_pass = self._pass = _Pass(source, cache)
             self._restored = None
-            while self._pass is own:
+            while self._pass is this_pass:  # Until it ends, is closed, or another one begins.
                 source.check()
                 if drawn := cache.draw(self.concat_size):
                     yield serve(drawn, self.concat_size > 1)
-                elif self._pass is own:
-                    self._pass, self.epoch = None, self.epoch + 1
+                elif self._pass is this_pass:
+                    self._pass = None
+                    self.epoch += 1
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of number `epoch`."""
         self.close()
-        self.epoch, self._restored, self._closed_at = epoch, self._restored if epoch == self.epoch else None, None
+        if epoch != self.epoch:
+            self._restored = None
+        self.epoch = epoch
+        self._state_at_close = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Positions only, and the source's own states if it has `state_dict`."""
-        cache = self._restored or self._closed_at or (self._pass and self._pass[1].state_dict())
+        """Positions only, and the source's states if it has `state_dict`."""
+        cache = self._restored or self._state_at_close
+        if cache is None and self._pass is not None:
+            cache = self._pass.cache.state_dict()
         if cache is None:  # Between passes.
             cache = ReplayCache.state_at_start(state_of(self.data_loader))
-        return {"format_version": 1, "seed": self.seed, "epoch": self.epoch, "cache": cache}
+        return {"format_version": _FORMAT_VERSION, "seed": self.seed, "epoch": self.epoch, "cache": cache}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["format_version"] > 1:
+        if state["format_version"] > _FORMAT_VERSION:
             raise ValueError(f"{self.name}: this state has format_version {state['format_version']}. Upgrade pimm.")
         self.close()
-        self.seed, self.epoch, self._restored = state["seed"], state["epoch"], state["cache"]
-        self._closed_at = None
+        self.seed = state["seed"]
+        self.epoch = state["epoch"]
+        self._restored = state["cache"]
+        self._state_at_close = None
 
     def close(self) -> None:
         """End the pass under way, and raise an error of the background that has not been raised yet."""
-        own, self._pass = self._pass, None
-        if own is not None:
-            source, cache = own
-            self._restored, self._closed_at = None, cache.state_dict()
-            source.close()
-            source.check()
+        if self._pass is None:
+            return
+        source, cache = self._pass
+        self._pass = None
+        self._restored = None
+        self._state_at_close = cache.state_dict()
+        source.close()
+        source.check()
 
     def __enter__(self) -> "CachedReplayDataLoader":
         return self
@@ -127,14 +153,14 @@ def get_cached_replay_dataloader(
     cache_replay_name: str = "cached_replay_dataloader",
     webdataset: bool = True,
     **loader_kwargs: Any,
-) -> Any:
+) -> DataLoader[Any] | CachedReplayDataLoader:
     """torch's `DataLoader(**loader_kwargs)` or, with `use_cache`, replay around one.
 
     `batch_size` is then the size after joining, and `num_workers` is 1 unless given, which keeps the dataset's random
     draws apart from the model's. `webdataset` has no effect: shards and other datasets load alike.
     """
-    if getattr(loader_kwargs.get("dataset"), "collate_fn", None) is not None:
-        loader_kwargs.setdefault("collate_fn", loader_kwargs["dataset"].collate_fn)
+    if (collate := getattr(loader_kwargs.get("dataset"), "collate_fn", None)) is not None:
+        loader_kwargs.setdefault("collate_fn", collate)
     if not use_cache:
         return DataLoader(**loader_kwargs)
     check_count("concat_size", concat_size)

@@ -14,6 +14,8 @@ from pimm.utils.errors import ConfigError
 
 @dataclass(frozen=True)
 class ReplaySettings:
+    """The content of `data.replay`."""
+
     cache_size: int = 32
     concat_size: int = 1
     augment: Any = None
@@ -39,10 +41,11 @@ class ReplaySettings:
         target = REPLAY_AUGMENTS.resolve(entry["type"])
         if isinstance(target, type):
             return Copier(REPLAY_AUGMENTS.build(entry, where="data.replay.augment"), self.copies)
-        return Copier(partial(target, **{key: entry[key] for key in entry if key != "type"}), self.copies)
+        arguments = {key: value for key, value in entry.items() if key != "type"}
+        return Copier(partial(target, **arguments), self.copies)
 
 
-def _entry(augment: Any) -> Any:
+def _entry(augment: object) -> Mapping[str, Any]:
     return augment if isinstance(augment, Mapping) else {"type": augment}
 
 
@@ -53,11 +56,10 @@ def replay_problems(cfg: Mapping[str, Any]) -> list[str]:
     settings = ReplaySettings(**cfg)
     try:
         check_sizes(settings.cache_size, settings.concat_size, settings.max_bytes)
-        entry = None if settings.augment is None else _entry(settings.augment)
-        if entry is not None and (
-            problems := REPLAY_AUGMENTS.call_problems(entry, "data.replay.augment", ["generator"])
-        ):
-            return problems
+        if settings.augment is not None:
+            entry = _entry(settings.augment)
+            if problems := REPLAY_AUGMENTS.call_problems(entry, "data.replay.augment", ["generator"]):
+                return problems
         settings.copier()
     except ValueError as error:
         return [f"data.replay: {error}"]

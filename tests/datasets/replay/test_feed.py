@@ -10,6 +10,7 @@ import torch
 from pimm.engines.run import timing
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
+from tests.datasets.loading.test_buckets import LENGTHS, Strips, Tally
 from tests.engines.test_resume import Counting, Seekable
 from tests.engines.test_train import Recorder
 from tests.support import (
@@ -101,6 +102,28 @@ def test_ranks(tmp_path):
     with pytest.raises(ConfigError, match="number of ranks .* was 2"):
         changes = replayed(dict(type=Points, size=24), augment=dict(type="duplicate_batches_random", n=1.5))
         train(tmp_path / "part", resume=True, **changes)
+
+
+def bucketed(path, **changes):
+    """The weight that each sample has had, and the shape of each of this rank's micro-batches."""
+    replay = dict(concat_size=changes.pop("concat_size", 1), max_bytes=150)
+    changes = replayed(dict(type=Strips), **replay) | dict(model=dict(type=Tally)) | changes
+    changes |= dict(optimizer=dict(type="SGD", lr=1), hooks=hooks(dict(type=Recorder)))
+    trainer = assert_resumes_everywhere(path, steps=[2], without=TIMINGS, **changes)
+    return weights(trainer)["seen"], [batch["x"].shape[1] for batch in trainer.hooks[-1].batches]
+
+
+def test_buckets_keep_their_weights_and_the_ranks_draw_from_the_same(tmp_path):
+    expected = torch.full((len(LENGTHS),), 2 * 2 / 4)  # Two passes, two copies and a batch of four.
+    torch.testing.assert_close(bucketed(tmp_path / "one")[0], expected)
+    first, second = run_ranks(2, bucketed, tmp_path / "two")
+    torch.testing.assert_close(first[0], expected)
+    assert first[1] == second[1]
+
+
+def test_only_entries_of_one_bucket_are_joined(tmp_path):
+    seen, _ = bucketed(tmp_path, concat_size=2, gradient_accumulation_steps=2, max_iter=40)
+    assert seen.min() > 0 and seen.max() - seen.min() <= 2 / 8 + 1e-6  # The last pass is not finished.
 
 
 @pytest.mark.parametrize(

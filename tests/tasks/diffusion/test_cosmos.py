@@ -9,7 +9,7 @@ import torch
 from pimm import HOOKS, HookBase
 from pimm.datasets import replay
 from pimm.datasets.multimodal import CaptioningSample
-from pimm.datasets.replay.copies import Copier
+from pimm.datasets.replay.copies import Copier, PassKey
 from pimm.datasets.replay.storage import bytes_of
 from pimm.models import build_model
 from pimm.utils.errors import ConfigError
@@ -42,7 +42,9 @@ def test_copies_can_be_changed_in_place(function):
     served = list(replay.CachedReplayDataLoader([zeros()], 4, augment))
     for key in zeros():
         assert sorted(batch[key].mean().item() for batch in served) == [1, 2, 3]
-    assert bytes_of(Copier(function)(zeros(), 0, 0, 0, 0, 1)) == bytes_of([zeros()])  # Left alone, they cost nothing.
+    assert bytes_of(Copier(function)(zeros(), PassKey(0, 0, 0), 0, 1)) == bytes_of(
+        [zeros()]
+    )  # Left alone, they cost nothing.
 
 
 class CosmosModel(torch.nn.Module):
