@@ -10,6 +10,7 @@ import json
 import tempfile
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 STARTERS = Path(__file__).resolve().parents[1] / "pimm/tasks/diffusion/starters"
@@ -152,6 +153,7 @@ def build_denoiser(case, options):
     family = BUILT_IN_FAMILIES[kind.__name__]
     with unset_fake_temporarily():
         parts["scheduler"] = parts["scheduler"]()
+        schedule = family.read_schedule(SimpleNamespace(scheduler=parts["scheduler"]), None)
 
     def load(pretrained, dtype, **_):
         modules = {
@@ -165,6 +167,7 @@ def build_denoiser(case, options):
         """Tokenizers need real numbers. The encoders' activations are small beside their weights."""
         return {name: torch.zeros(1, *shape, device=device, dtype=torch.bfloat16) for name, shape in embeddings.items()}
 
+    patch.object(family, "read_schedule", return_value=schedule).start()
     patch.multiple(family, load=load, encode_text=encode_text, caption_limit=lambda self: None).start()
     patch.object(DiffusersDenoiser, "omit_frozen").start()  # Its checksum needs real numbers too.
     with tempfile.TemporaryDirectory() as folder:
@@ -173,10 +176,26 @@ def build_denoiser(case, options):
         return cfg, build_model(cfg.model)
 
 
+def fused_attention(query, key, value, attn_mask=None, **options):
+    """The kernel that CUDA picks for these inputs. A CPU build of torch would build the whole matrix instead."""
+    import torch
+
+    inputs = [query, key, value]
+    assert attn_mask is None and all(one.ndim == 4 and one.stride(-1) == 1 and one.shape[-1] % 8 == 0 for one in inputs)
+    if torch.is_autocast_enabled("cuda"):
+        inputs = [one.to(torch.get_autocast_dtype("cuda")) for one in inputs]
+    return torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, None, True)[0]
+
+
 def fake_tensors():
     import torch
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    @torch.overrides.wrap_torch_function(lambda *inputs, **options: [*inputs, *options.values()])
+    def attention(*inputs, **options):
+        return fused_attention(*inputs, **options)
+
+    patch.object(torch.nn.functional, "scaled_dot_product_attention", attention).start()
     patch.object(torch.nn.Module, "to", move).start()
     patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor).start()
     patch("pimm.tasks.diffusion.models.draws.sample_seeds", range).start()

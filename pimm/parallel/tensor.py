@@ -7,7 +7,7 @@ outputs and "rowwise" its inputs, so a pair of them needs one all-reduce (Megatr
 from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from pimm.parallel.dtensors import is_split_along, local
 from pimm.parallel.placeholders import use_stand_ins
 from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError, suggest
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 #: For a layer between a colwise and a rowwise one, such as a norm of each head: every rank sees a part of its input.
 SUMMED = "replicated_with_grad_allreduce"
@@ -26,14 +29,17 @@ _STEPS_CHECKED = 2
 class Splitter:
     """Splits the layers of `model` over the one-dimensional `mesh`. Without a `plan`, by its `tensor_plan(ranks)`."""
 
-    def __init__(self, model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> None:
-        self.mesh, modules = mesh, dict(model.named_modules())
+    def __init__(self, model: nn.Module, plan: Mapping[str, str] | None, mesh: "DeviceMesh") -> None:
+        self.mesh = mesh
+        modules = dict(model.named_modules())
         uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
         self._pending: dict[nn.Module, str] = {}
         for name, style in _styles(model, plan, mesh).items():
-            for layer in [modules[name]] if style == SUMMED else _linear_layers(modules[name], name, style):
-                if style != SUMMED:
-                    _check_splittable(layer, name, style, mesh.size(), uses)
+            if style == SUMMED:
+                self._pending[modules[name]] = style
+                continue
+            for layer in _linear_layers(modules[name], name, style):
+                _check_splittable(layer, name, style, mesh.size(), uses)
                 self._pending[layer] = style
 
     def split(self, block: nn.Module) -> None:
@@ -45,7 +51,7 @@ class Splitter:
                 _split(layer, style, self.mesh)
 
 
-def _styles(model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> dict[str, str]:
+def _styles(model: nn.Module, plan: Mapping[str, str] | None, mesh: "DeviceMesh") -> dict[str, str]:
     """The style of each module that the plan names."""
     if plan is None and hasattr(model, "tensor_plan"):
         plan = model.tensor_plan(mesh.size())  # type: ignore[operator]
@@ -70,7 +76,8 @@ def _styles(model: nn.Module, plan: Mapping[str, str] | None, mesh: Any) -> dict
 
 def _matches(name: str, pattern: str) -> bool:
     """A `*` stands within one part of a dotted name. A pattern may leave out the first parts."""
-    parts, wanted = name.split("."), pattern.split(".")
+    parts = name.split(".")
+    wanted = pattern.split(".")
     return len(parts) >= len(wanted) and all(map(fnmatchcase, reversed(parts), reversed(wanted)))
 
 
@@ -78,7 +85,8 @@ def _linear_layers(module: Any, name: str, style: str) -> list[nn.Module]:
     """Of a layer with LoRA, its base and the one factor that touches the dimension that is split."""
     layers = [module]
     if hasattr(module, "lora_A") and not module.lora_variant:
-        layers = [module.base_layer, *(module.lora_B if style.startswith("colwise") else module.lora_A).values()]
+        factors = module.lora_B if style.startswith("colwise") else module.lora_A
+        layers = [module.base_layer, *factors.values()]
     if not all(isinstance(layer, nn.Linear) for layer in layers):
         raise ConfigError(
             f"parallel.tensor: {style!r} splits an nn.Linear, with or without plain LoRA, and {name} is a "
@@ -95,20 +103,21 @@ def _check_splittable(layer: Any, name: str, style: str, ranks: int, uses: Mappi
         raise ConfigError(f"parallel.tensor={ranks} must divide the {width} {side} of {name}.")
 
 
-def _split(layer: Any, style: str, mesh: Any) -> None:
+def _split(layer: Any, style: str, mesh: "DeviceMesh") -> None:
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-    is_colwise = style.startswith("colwise")
+    # The two plain styles leave the activations between them split. The others gather or split them.
     layout = None if style in ("colwise", "rowwise") else Replicate()
-    how = ColwiseParallel(output_layouts=layout) if is_colwise else RowwiseParallel(input_layouts=layout)
-    trains = {key: own.requires_grad for key, own in layer.named_parameters()}
-    parallelize_module(layer, mesh, how, **torch_compat.accepted(parallelize_module, src_data_rank=None))
-    for key, own in layer.named_parameters():
-        own.requires_grad_(trains[key])
+    is_colwise = style.startswith("colwise")
+    parallel_style = ColwiseParallel(output_layouts=layout) if is_colwise else RowwiseParallel(input_layouts=layout)
+    trains = {name: parameter.requires_grad for name, parameter in layer.named_parameters()}
+    parallelize_module(layer, mesh, parallel_style, **torch_compat.accepted(parallelize_module, src_data_rank=None))
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(trains[name])
 
 
-def _sum_gradients(module: nn.Module, mesh: Any) -> None:
+def _sum_gradients(module: nn.Module, mesh: "DeviceMesh") -> None:
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     def summing(_: str, parameter: Tensor) -> Tensor:
@@ -121,15 +130,15 @@ def _sum_gradients(module: nn.Module, mesh: Any) -> None:
 class Copies:
     """Keeps the gradients of the layers that are not split alike on the ranks of `mesh`."""
 
-    def __init__(self, model: nn.Module, mesh: Any) -> None:
-        self.model, self.mesh = model, mesh
+    def __init__(self, model: nn.Module, mesh: "DeviceMesh") -> None:
+        self.model = model
+        self.mesh = mesh
         self._steps_to_check = _STEPS_CHECKED
 
     @torch.no_grad()
     def end_backward(self) -> None:
         """Each rank computes the gradients of what is not split. A GPU's sums vary, so all take the first rank's."""
-        whole = ((name, own.grad) for name, own in self.model.named_parameters() if not is_split_along(own, "tensor"))
-        gradients = {name: local(own) for name, own in whole if own is not None and local(own).numel()}
+        gradients = self._unsplit_gradients()
         if self._steps_to_check:
             self._steps_to_check -= 1
             if name := comm.first_of(self._first_partial(gradients) if gradients else None):
@@ -141,13 +150,20 @@ class Copies:
         if gradients:
             torch_compat.broadcast_tensors(list(gradients.values()), self.mesh.get_group())
 
+    def _unsplit_gradients(self) -> dict[str, Tensor]:
+        """This rank's shards of them, without the empty ones."""
+        gradients = {}
+        for name, parameter in self.model.named_parameters():
+            if parameter.grad is not None and not is_split_along(parameter, "tensor"):
+                gradients[name] = local(parameter.grad)
+        return {name: gradient for name, gradient in gradients.items() if gradient.numel()}
+
     def _first_partial(self, gradients: Mapping[str, Tensor]) -> str | None:
         """The first gradient that differs from the first rank's by far more than rounding."""
-        firsts = [own.clone() for own in gradients.values()]
-        torch_compat.broadcast_tensors(firsts, self.mesh.get_group())
-        sizes = torch.stack([own.float().norm() for own in firsts])
-        gaps = torch.stack(
-            [(own - first).float().norm() for own, first in zip(gradients.values(), firsts, strict=True)]
-        )
+        references = [gradient.clone() for gradient in gradients.values()]
+        torch_compat.broadcast_tensors(references, self.mesh.get_group())
+        pairs = zip(gradients.values(), references, strict=True)
+        gaps = torch.stack([(gradient - reference).float().norm() for gradient, reference in pairs])
+        sizes = torch.stack([reference.float().norm() for reference in references])
         differs = (gaps > 0.05 * sizes + 1e-5 * sizes.max()).tolist()
         return next((name for name, flag in zip(gradients, differs, strict=True) if flag), None)

@@ -88,7 +88,7 @@ class ValLossComputation(EveryN):
         n_viz_sample: int | None = None,
         guidance: float | Sequence[float] | None = None,
         num_sampling_step: int | None = None,
-        fps: int | None = None,
+        fps: float | None = None,
         prompts: Sequence[Any] | None = None,
         do_x0_prediction: bool | None = None,
         n_sample_to_save: int | None = None,

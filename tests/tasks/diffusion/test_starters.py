@@ -15,7 +15,15 @@ from tests.support import rows
 from tests.tasks.diffusion import pipelines
 from tests.tasks.diffusion.videos import pictures, write
 
-SHORT = ["max_iter=3", "num_worker=0", "hooks.EveryNDrawSample.num_sampling_step=1", "hooks.EveryNDrawSample.n_viz_sample=2"]
+SHORT = [
+    "max_iter=3",
+    "num_worker=0",
+    "hooks.EveryNDrawSample.num_sampling_step=1",
+    "hooks.EveryNDrawSample.n_viz_sample=2",
+]
+#: One small drawing, between two steps.
+SPARING = [f"hooks.EveryNDrawSample.{word}" for word in ("every_n=2", "n_viz_sample=1", "guidance=[1]")]
+SPARING += [f"hooks.{hook}.n_sigmas_for_x0_prediction=1" for hook in ("EveryNDrawSample", "ValLossComputation")]
 SIZES = {"image": ["resolution=(16,16)"], "video": ["resolution=(32,32)", "frames=5"]}
 
 
@@ -62,25 +70,26 @@ class Watch(HookBase):
         from tests.pretend_gpu import cuda
 
         self.places = list(cuda.waits - self.earlier)
+        frozen = self.trainer.module.encoders.modules if hasattr(self.trainer.module, "encoders") else {}
+        self.resident = [kind for kind in frozen if any(module.device.type == "cuda" for module in frozen[kind])]
 
 
 def on_the_gpu(runs):
     results = []
     for number, (task, pretrained, more) in enumerate(runs):
-        cfg = load_config(f"{task}/config.py", [*options(task, pretrained, f"run{number}"), *more])
+        cfg = load_config(f"{task}/config.py", [*options(task, pretrained, f"run{number}"), *more, *SPARING])
         cfg.hooks.insert(0, dict(type=Watch))
         trainer = build_trainer(cfg)
         trainer.train()
         watch = next(hook for hook in trainer.hooks if isinstance(hook, Watch))
-        frozen = trainer.module.encoders.modules.items() if pretrained else []
-        resident = [kind for kind, modules in frozen if any(module.device.type == "cuda" for module in modules)]
-        results.append((watch.dtype, trainer.scaler is not None, watch.places, resident))
+        results.append((watch.dtype, trainer.scaler is not None, watch.places, watch.resident))
     return results
 
 
+@pytest.mark.slow
 def test_on_a_gpu_the_starters_take_bfloat16_never_wait_and_keep_only_the_vae_there(saved):
     runs = [("image", None, []), ("video", None, []), ("image", saved("sdxl"), []), ("image", saved("flux"), [])]
-    runs += [("video", saved("wan-high"), ["model.recipe.expert=low"]), ("video", saved("cosmos-2.5"), [])]
+    runs += [("video", saved("wan-high"), ["+model.recipe.expert=low"]), ("video", saved("cosmos-2.5"), [])]
     *results, half = on_pretend_gpu(on_the_gpu, [*runs, ("video", saved("wan"), ["model.dtype=float16"])])
     for (_, pretrained, _), result in zip(runs, results, strict=True):
         assert result == (torch.bfloat16, False, [], ["latents"] if pretrained else [])

@@ -12,7 +12,10 @@ from pimm.datasets.digits import load_digits
 
 @DATASETS.register_module()
 class DigitsImages(Dataset):
-    """Gives uint8 `image` (1, 8, 8) and `category`. The classes take turns, so the first ten are the digits 0 to 9."""
+    """scikit-learn's handwritten digits. A sample has uint8 `image` (1, 8, 8) and `category`.
+
+    The classes take turns, so the first ten are the digits 0 to 9.
+    """
 
     def __init__(self, split: str = "train") -> None:
         images, labels = map(np.asarray, load_digits(split))

@@ -82,7 +82,7 @@ class EveryNDrawSample(EveryN):
         guidance: float | Sequence[float] = (0.0, 3.0, 7.0),
         num_sampling_step: int = 35,
         is_ema: bool | None = None,
-        fps: int = 8,
+        fps: float = 8,
         barrier_after_run: bool = False,
         run_at_start: bool = False,
         n_sample_to_save: int = 1,
@@ -93,7 +93,9 @@ class EveryNDrawSample(EveryN):
     ) -> None:
         super().__init__(every_n, step_size, barrier_after_run, run_at_start)
         _refuse_cosmos_settings(save_s3, use_negative_prompt, prompt_type)
-        check_counts(n_viz_sample=n_viz_sample, num_sampling_step=num_sampling_step, fps=fps)
+        check_counts(n_viz_sample=n_viz_sample, num_sampling_step=num_sampling_step)
+        if fps <= 0:
+            raise ConfigError(f"fps={fps} must be above 0.")
         if n_sample_to_save < 0:
             raise ConfigError(f"n_sample_to_save={n_sample_to_save} must be at least 0.")
         self.n_viz_sample = n_viz_sample

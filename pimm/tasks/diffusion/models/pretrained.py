@@ -87,7 +87,7 @@ class DiffusersDenoiser(FineTunedModel):
         self.compute_dtype = _DTYPES[dtype]
         self.has_lora = lora is not None
         self.source = PipelineSource(os.path.expanduser(pretrained), revision, variant).pinned()
-        trained_dtype = self.compute_dtype if self.has_lora else torch.float32
+        trained_dtype = torch.float32 if self.float32_weights and not self.has_lora else self.compute_dtype
         self.family = self.source.load_family(shift, recipe or {}, trained_dtype, frozen_dtype=self.compute_dtype)
         #: What a model that is built from an export needs to sample as this one does.
         self._sampling_settings = {"negative_prompt": negative_prompt, "shift": shift, "recipe": dict(recipe or {})}
@@ -117,11 +117,6 @@ class DiffusersDenoiser(FineTunedModel):
         self.network = add_lora(self.network, lora)
         train_in_float32(self.network)
         self.omit_frozen(source, loaded)
-
-    def train(self, mode: bool = True) -> "DiffusersDenoiser":
-        if mode:
-            self.encoders.release_expert()
-        return super().train(mode)
 
     def split_tokens(self, split: TokenSplit) -> None:
         """For `parallel.context`: from now on, compute only this rank's share of the tokens."""
@@ -220,6 +215,7 @@ class DiffusersDenoiser(FineTunedModel):
     # Training.
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        self.encoders.release_expert()
         x0, condition = self.get_x0_and_condition(batch)
         sigma, noisy, condition = self._draw(x0, condition, fixes_given_frames=GIVEN_FRAMES in batch)
         errors = (self._estimate(self.network, noisy, sigma, condition) - x0).square().flatten(1).mean(dim=1)

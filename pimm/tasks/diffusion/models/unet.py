@@ -21,9 +21,13 @@ _FREQUENCIES = 16
 class SmallDiffusionUNet(nn.Module):
     """A backbone for `PreconditionedDenoiser`, for (B, C, H, W) or (B, C, T, H, W) of any size.
 
-    Each entry of `channels` is one level, at half the resolution of the one before. `num_classes` enables the argument
-    `label` (with one more value, for no class), `text_dim` enables `text` and `text_mask`, and `temporal` lets the
-    frames of a video see each other.
+    Args:
+        in_channels: The channels of the data.
+        channels: The width of each level, a multiple of 8. Each level has half the resolution of the one before.
+        num_classes: Enables the argument `label`, which has one more value for no class.
+        text_dim: Enables the arguments `text` and `text_mask`.
+        temporal: Lets the frames of a video see each other.
+        dropout: The chance of dropout in each block.
     """
 
     def __init__(
@@ -46,8 +50,8 @@ class SmallDiffusionUNet(nn.Module):
         self.stem = nn.Conv2d(in_channels, channels[0], 3, padding=1)
         self.down = nn.ModuleList(UNetBlock(width, embed, temporal, dropout) for width in channels)
         self.up = nn.ModuleList(UNetBlock(width, embed, temporal, dropout) for width in channels)
-        self.shrink = nn.ModuleList(nn.Conv2d(a, b, 3, stride=2, padding=1) for a, b in pairwise(channels))
-        self.grow = nn.ModuleList(nn.Conv2d(b, a, 1) for a, b in pairwise(channels))
+        self.shrink = nn.ModuleList(nn.Conv2d(fine, coarse, 3, 2, 1) for fine, coarse in pairwise(channels))
+        self.grow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in pairwise(channels))
         self.out = nn.Conv2d(channels[0], in_channels, 3, padding=1)
 
     def forward(
@@ -58,27 +62,31 @@ class SmallDiffusionUNet(nn.Module):
         text: Tensor | None = None,
         text_mask: Tensor | None = None,
     ) -> Tensor:
-        frames = x.shape[2] if x.ndim == 5 else 1
+        is_video = x.ndim == 5
+        frames = x.shape[2] if is_video else 1
         embedding = self._embedding(c_noise, label, text, text_mask).repeat_interleave(frames, dim=0)
-        hidden = self.stem(x.transpose(1, 2).flatten(0, 1) if x.ndim == 5 else x)  # (B * T, C, H, W)
+        if is_video:
+            x = x.transpose(1, 2).flatten(0, 1)  # (B * T, C, H, W)
+        hidden = self.stem(x)
         skips = []
         for level, block in enumerate(self.down):
-            hidden = block(self.shrink[level - 1](hidden) if level else hidden, embedding, frames)
+            if level > 0:
+                hidden = self.shrink[level - 1](hidden)
+            hidden = block(hidden, embedding, frames)
             skips.append(hidden)
         for level in reversed(range(len(self.up))):
             if level < len(self.grow):
                 hidden = skips[level] + F.interpolate(self.grow[level](hidden), size=skips[level].shape[-2:])
             hidden = self.up[level](hidden, embedding, frames)
         output = self.out(hidden)
-        return output.unflatten(0, (-1, frames)).transpose(1, 2) if x.ndim == 5 else output
+        return output.unflatten(0, (-1, frames)).transpose(1, 2) if is_video else output
 
     def _embedding(self, c_noise: Tensor, label: Tensor | None, text: Tensor | None, mask: Tensor | None) -> Tensor:
-        for name, setting, value, layer in (
-            ("label", "num_classes", label, self.embed_label),
-            ("text", "text_dim", text, self.embed_text),
-        ):
-            if (value is None) != (layer is None):
-                raise ConfigError(f"model.backbone.{setting} and model.condition.{name} go together. Set both.")
+        """One vector for each sample, from its noise level, its label and the mean of its text."""
+        if (label is None) != (self.embed_label is None):
+            raise ConfigError("model.backbone.num_classes and model.condition.label go together. Set both.")
+        if (text is None) != (self.embed_text is None):
+            raise ConfigError("model.backbone.text_dim and model.condition.text go together. Set both.")
         angles = c_noise.float()[:, None] * torch.logspace(-0.5, 1.5, _FREQUENCIES, device=c_noise.device)
         total = self.embed_noise(torch.cat([angles.sin(), angles.cos()], dim=1).to(self.stem.weight.dtype))
         if self.embed_label is not None and label is not None:

@@ -113,6 +113,22 @@ def test_predict_2_5_with_other_given_frames_and_their_time(given, time, saved):
     assert_same_inputs(ours[0], theirs[0])
 
 
+@pytest.mark.parametrize("family", ["sdxl", "sd3", "flux", "wan-channels", "cosmos-2.5"])
+def test_attention_can_take_a_fused_kernel(family, saved, monkeypatch):
+    """CUDA builds the whole matrix unless inputs have four dimensions and a dense last one. Masks rule out flash."""
+    model, calls = denoiser(family, saved, dtype="bfloat16"), []
+    batch = batch_of(family) | {"text_embeddings": model.encoders.text(["a dog"])}
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def checked(query, key, value, attn_mask=None, **options):
+        calls.append(attn_mask is None and all(one.ndim == 4 and one.stride(-1) == 1 for one in (query, key, value)))
+        return attend(query, key, value, attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", checked)
+    model(batch)
+    assert calls and all(calls)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

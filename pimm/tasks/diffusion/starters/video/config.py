@@ -40,7 +40,7 @@ if pretrained:
         dtype=half_precision if has_gpu() else "float32",
         quantize=None,  # "4bit" or "8bit" shrinks the frozen network.
         gradient_checkpointing=True,
-        recipe=dict(),  # Wan 2.2 A14B needs expert="high" or "low".
+        recipe=dict(),  # Wan 2.2 A14B needs expert="high" or "low". The reference has the other keys.
     )
 else:
     enable_amp = has_bfloat16()
