@@ -8,14 +8,11 @@ from typing import Any
 import torch
 
 from pimm.config import Config
+from pimm.datasets.builder import DATASETS
+from pimm.datasets.collate import Collate, build_collate, collate_fn
 from pimm.datasets.loading.batches import Step
 from pimm.datasets.loading.budget import with_equal_passes
 from pimm.datasets.loading.custom import CustomFeed
-from pimm.engines.loop.progress import Progress
-from pimm.engines.loop.usage import check_custom_loader
-from pimm.utils.watchdog import PhaseTimer
-from pimm.datasets.builder import DATASETS
-from pimm.datasets.collate import Collate, build_collate, collate_fn
 from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.datasets.loading.feed import Batching, Feed
 from pimm.datasets.loading.indexed import TrainLoader
@@ -25,11 +22,14 @@ from pimm.datasets.loading.workers import Workers
 from pimm.datasets.protocol import is_stream
 from pimm.datasets.replay.feed import ReplayFeed
 from pimm.datasets.replay.settings import ReplaySettings
+from pimm.engines.loop.progress import Progress
+from pimm.engines.loop.usage import check_custom_loader
 from pimm.parallel import DataRanks, Parallel
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError, suggest
 from pimm.utils.registry import located, type_name
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
+from pimm.utils.watchdog import PhaseTimer
 
 
 def dataset_of(cfg: Config, name: str, module: torch.nn.Module | None) -> Any:

@@ -10,14 +10,13 @@ import torch
 from pimm.config import Config, make_config
 from pimm.config.check import check_config
 from pimm.config.run_record import read_record
-from pimm.parallel.precision import settle_for_device
 from pimm.parallel import Parallel
 from pimm.parallel.parallel import enter_device
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import as_path
 from pimm.utils.logger import get_root_logger
-from pimm.utils.seeding import derive_seed, seed_all, track_device
+from pimm.utils.seeding import derive_seed, seed_all
 
 
 def default_setup(cfg: Config | Mapping[str, Any]) -> Config:
