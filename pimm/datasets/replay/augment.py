@@ -42,7 +42,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 @REPLAY_AUGMENTS.register_module()
 def duplicate_batches(data_batch: Any, n: int, *, share: bool = False) -> list[Any]:
-    """`n` copies of the batch."""
+    """`n` copies of `data_batch`. With `share`, they are views of it."""
     check_count("n", n, 0)
     if share:
         return [map_leaves(data_batch, lambda leaf: leaf) for _ in range(n)]
@@ -53,7 +53,10 @@ def duplicate_batches(data_batch: Any, n: int, *, share: bool = False) -> list[A
 def duplicate_batches_random(
     data_batch: Any, n: float, generator: torch.Generator | None = None, *, share: bool = False
 ) -> list[Any]:
-    """`n` copies on average: `n` rounded down or up at random."""
+    """`n` copies of `data_batch` on average: `n` rounded down or up, by `generator`. With `share`, they are views.
+
+    A loader rounds the running total instead, so that all ranks and all epochs have the same count.
+    """
     if not 0 <= n < math.inf:
         raise ValueError(f"n={n!r} must be a number of at least 0.")
     rounds_up = torch.rand((), generator=generator).item() < n % 1
@@ -75,7 +78,14 @@ def generate_multiple_image_batches(
 ) -> list[dict[str, Any]]:
     """`nh` x `nw` crops of a batch of images (B, C, H, W), each jittered inside its cell of the grid.
 
-    An axis whose count is 1 is centred. `aligned_keys`, such as masks, end in (H, W) too and are cropped alike.
+    Args:
+        data_batch: The batch.
+        nh, nw: The cells of the grid. An axis whose count is 1 is centred.
+        output_height, output_width: The size of a crop.
+        key: The entry to crop.
+        aligned_keys: Further entries, such as masks, that end in (H, W) too and are cropped alike.
+        generator: Draws the jitter. A loader passes its own.
+        share: Gives views of the batch, and not copies.
     """
     axes = [_Axis("nh", nh, "output_height", output_height), _Axis("nw", nw, "output_width", output_width)]
     return _crops(data_batch, key, aligned_keys, axes, "(B, C, H, W)", generator, share)
@@ -96,7 +106,17 @@ def generate_multiple_video_batches(
     *,
     share: bool = False,
 ) -> list[dict[str, Any]]:
-    """`nt` x `nh` x `nw` crops of a batch of clips (B, C, T, H, W). `aligned_keys` end in (T, H, W)."""
+    """`nt` x `nh` x `nw` crops of a batch of clips (B, C, T, H, W), each jittered inside its cell of the grid.
+
+    Args:
+        data_batch: The batch.
+        nt, nh, nw: The cells of the grid. An axis whose count is 1 is centred.
+        output_length, output_height, output_width: The size of a crop.
+        key: The entry to crop.
+        aligned_keys: Further entries that end in (T, H, W) too and are cropped alike.
+        generator: Draws the jitter. A loader passes its own.
+        share: Gives views of the batch, and not copies.
+    """
     axes = [
         _Axis("nt", nt, "output_length", output_length),
         _Axis("nh", nh, "output_height", output_height),

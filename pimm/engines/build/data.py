@@ -96,7 +96,8 @@ def feed_of(loader: Feed | Iterable[Any], cfg: Config, parallel: Parallel, train
         raise ConfigError("The training loader is empty.")
     if cfg.max_iter is None and not feed.is_bounded:
         raise ConfigError(
-            "data.replay: how many copies this augment makes is not known. Set max_iter, or data.replay.copies."
+            "data.replay: the steps of an epoch are not known, for an augment function of your own without "
+            "data.replay.copies, or for buckets with concat_size or accumulation. Set max_iter."
         )
     # Its length must be the steps in a round, which is not always that of the user's loader.
     has_same_length = feed.batching.accumulation == feed.batching.passes == 1

@@ -66,7 +66,8 @@ class ValLossComputation(EveryN):
         barrier_after_run: Makes the ranks wait for each other afterwards.
 
     The other arguments are those of `EveryNDrawSample`. Given `n_viz_sample`, `guidance`, `num_sampling_step`, `fps` or
-    `prompts`, it also draws that hook's grids from its dataset.
+    `prompts`, it also draws that hook's grids from its dataset. `do_x0_prediction`, `n_sample_to_save`, `save_s3`,
+    `use_negative_prompt` and `prompt_type` concern those grids.
     """
 
     draws_random = False

@@ -47,8 +47,8 @@ class ImageFiles(CaptionedFiles):
 class VideoFiles(CaptionedFiles):
     """Clips of videos with captions. A sample has `video`, uint8 sRGB (3, T, H, W), and `prompt`.
 
-    It also takes the arguments of `ImageFiles`. With `buckets`, a short video takes the most frames that it fills, an
-    image is a clip of one frame, and a listed shape may be (frames, height, width).
+    With `buckets`, a short video takes the most frames that it fills, an image
+    is a clip of one frame, and a listed shape may be (frames, height, width).
 
     Args:
         path: A folder, one file, a table (CSV, TSV, JSON Lines or JSON) or tar shards, local or at a URL.
@@ -60,6 +60,9 @@ class VideoFiles(CaptionedFiles):
         random_start: True seeds each clip's start by its position in the run. False spreads a file's clips evenly
             from its first frame to its last, which cached latents need.
         clips_per_video: How many clips an epoch takes from each file.
+
+    From `ImageFiles` come `start_index`, `end_index`, `caption`, `file_key`, `caption_key`, `transform`, `cache`,
+    `buckets`, `split` and `holdout`.
     """
 
     def __init__(

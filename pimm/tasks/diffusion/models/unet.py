@@ -119,7 +119,10 @@ class UNetBlock(nn.Module):
 
 @MODELS.register_module()
 class HashedWordEncoder(nn.Module):
-    """A trainable text encoder with no vocabulary file: each word is hashed to one of `buckets` embeddings."""
+    """A trainable text encoder with no vocabulary file: each word is hashed to one of `buckets` embeddings.
+
+    They have the width `dim`.
+    """
 
     def __init__(self, dim: int = 32, buckets: int = 4096) -> None:
         super().__init__()

@@ -122,7 +122,7 @@ def test_what_cannot_be_cached_is_refused():
 
 def test_a_damaged_file_is_a_bad_sample_as_without_a_cache():
     Path("videos/b.mp4").write_bytes(b"no video")
-    assert run("run", BOTH, bad=1).counters.bad_samples[0].endswith("b.mp4 failed to load.")
+    assert run("run", BOTH, bad=1).metrics.counters.bad_samples[0].endswith("b.mp4 failed to load.")
 
 
 def test_a_damaged_entry_is_made_again():

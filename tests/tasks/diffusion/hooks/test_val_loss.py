@@ -129,7 +129,7 @@ class Ideal(nn.Module):
 
 
 def test_an_ideal_denoiser_of_gaussian_data_meets_the_closed_form(tmp_path):
-    data = dict(train=dict(type=Gaussians), val=dict(type=Gaussians))
+    data = dict(train=dict(type=Gaussians), val=dict(type=Gaussians), allow_overlap=True)
     train(tmp_path / "run", model=dict(type=Ideal), data=data, max_iter=2, hooks=hooks(validation(batch_size=7)))
     row = rows(tmp_path / "run")[-1]
     expected = [0.25 * sigma**2 / (0.25 + sigma**2) for sigma in SIGMAS]
@@ -190,7 +190,7 @@ class Witness(nn.Module):
 
 def test_the_pass_casts_floats_alone_and_restores_each_mode(tmp_path):
     modes = Call(lambda trainer: (trainer.module.layer.training, trainer.module.frozen.training))
-    data = dict(train=dict(type=Typed), val=dict(type=Typed))
+    data = dict(train=dict(type=Typed), val=dict(type=Typed), allow_overlap=True)
     trainer = train(tmp_path / "run", model=dict(type=Witness), data=data, hooks=hooks(validation(), modes))
     batch, has_gradients, was_training = trainer.module.seen
     assert [batch[key].dtype for key in ("x", "id", "pixels")] == [torch.float64, torch.int64, torch.uint8]
@@ -242,10 +242,15 @@ def test_the_lowest_figure_saves_the_best_at_its_step(tmp_path):
     ],
 )
 def test_mistakes_show_at_start_up(tmp_path, own, message):
-    data = dict(train=dict(type=Points), val=dict(type=Points), none=dict(type=Points, size=0))
+    data = dict(train=dict(type=Points), val=dict(type=Points, size=5), none=dict(type=Points, size=0))
     with pytest.raises(ConfigError, match=message):
         build_trainer(config(tmp_path / "run", data=data, hooks=hooks(*own)))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_is_shorter_than_the_period_is_validated_at_its_end(tmp_path):
+    train(tmp_path / "run", **denoising(hooks=hooks(validation(every_n=50))))
+    assert ["val_loss/reg" in row for row in rows(tmp_path / "run")] == [False, True]
 
 
 def test_a_unet_of_diffusers_trains_and_is_scored_and_drawn(tmp_path):
