@@ -47,13 +47,16 @@ class Prompter:
         """The prompts, padded on the left so that all end together. Add `options` as "generate" on the device."""
         width = max(len(prompt.tokens) for prompt in prompts)
 
-        def rows(values: Sequence[Tensor], padding: int = 0) -> Tensor:
-            return torch.stack([functional.pad(row, (width - len(row), 0), value=padding) for row in values])
+        def rows(values: Sequence[Tensor], repeats_last: bool = False) -> Tensor:
+            paddings = [int(row[-1]) if repeats_last else 0 for row in values]
+            pairs = zip(values, paddings, strict=True)
+            return torch.stack([functional.pad(row, (width - len(row), 0), value=padding) for row, padding in pairs])
 
         keys = dict.fromkeys(key for prompt in prompts for key in prompt.token_inputs)
         blanks = [torch.zeros_like(prompt.tokens) for prompt in prompts]
         return {
-            "tokens": rows([prompt.tokens for prompt in prompts], self.encoder.pad_token_id),
+            # A repetition penalty counts the padding too, so that must be a token that the prompt has anyway.
+            "tokens": rows([prompt.tokens for prompt in prompts], repeats_last=True),
             "attention_mask": rows([blank + 1 for blank in blanks]),
             "token_inputs": {
                 key: rows([prompt.token_inputs.get(key, blank) for prompt, blank in zip(prompts, blanks, strict=True)])

@@ -236,9 +236,9 @@ class Dialect:
 
     @cached_property
     def _repeats_text_beside_call(self) -> bool:
-        messages = [_QUESTION, {**_CALL, "content": "Wait."}, _RESULT, _ANSWER]
+        messages = [_QUESTION, {**_CALL, "content": "Wait"}, _RESULT, _ANSWER]
         turns = self._trial(_in_call_form(messages, self._call_form or _CALL_FORMS[0]), {"tools": _TOOLS})
-        return turns is not None and "Wait." in turns[-1].answer
+        return turns is not None and "Wait" in turns[-1].answer
 
     @cached_property
     def _reasoning_field(self) -> str | None:

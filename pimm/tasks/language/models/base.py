@@ -209,7 +209,7 @@ class TransformersModel(FineTunedModel):
         saving.save_tokenizer(folder, encoder, self.source.name if self.source else None)
         generation_config = saving.generation_config(self.transformer.generation_config, encoder)
         if not adapter:
-            model = self.deployable()
+            model = self._merged_into_full_base() if self.quantize is not None else self.merge_adapter()
             model.generation_config = generation_config
             model.save_pretrained(folder)
             return
@@ -220,19 +220,27 @@ class TransformersModel(FineTunedModel):
         saving.save_adapter(portable, folder)
         generation_config.save_pretrained(folder)
 
-    def deployable(self) -> Any:
-        """The transformers model that an export holds: merged, unquantized and all in `dtype`. This uses up `self`."""
-        model = self.model
-        if self.quantize is not None:
-            base = self._load(None).model
-            grow_embeddings(base, self.vocabulary_size)
-            model = with_adapter(base, portable_adapter(self.model, self._exports_embeddings))
+    def merge_adapter(self) -> Any:
+        """Become the model that an export holds, with any adapter merged and all weights in `dtype`, and return it."""
         if self.has_lora:
-            model = saving.merged(model)
+            self.model = saving.merged(self.model)
+            self.has_lora = False
         if self._autocasts:
-            for parameter in model.parameters():
-                parameter.data = parameter.data.to(self.compute_dtype)
+            self._cast(self.model)
+            self._autocasts = False
+        self._omitted.clear()
+        return self.model
+
+    def _merged_into_full_base(self) -> Any:
+        base = self._load(None).model
+        grow_embeddings(base, self.vocabulary_size)
+        model = saving.merged(with_adapter(base, portable_adapter(self.model, self._exports_embeddings)))
+        self._cast(model)
         return model
+
+    def _cast(self, model: nn.Module) -> None:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(self.compute_dtype)
 
 
 def _source_of(pretrained: object, revision: str | None, quantize: str | None) -> Pretrained | None:

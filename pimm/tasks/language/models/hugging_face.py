@@ -124,7 +124,13 @@ class HuggingFaceCausalLM(TransformersModel):
         with self._autocast(rows.device), torch.set_grad_enabled(hidden.states.requires_grad):
             return self._head.logits(hidden.states[rows])
 
+    @property
+    def generates_in_batches(self) -> bool:
+        """False where a prompt's answer would depend on the length of the others in its batch."""
+        return not self._runner.rope
+
     def _generate(self, batch: Batch) -> Tensor:
+        self._runner.rope.forget_lengths()
         tokens = batch["tokens"]
         mask = torch.ones_like(tokens) if batch.get("attention_mask") is None else batch["attention_mask"]
         inputs = {"input_ids": tokens, **batch.get("token_inputs", {}), **batch.get("image_inputs", {})}

@@ -36,6 +36,14 @@ class LengthDependentRope:
         finally:
             self._lengths = None
 
+    def forget_lengths(self) -> None:
+        """Make dynamic RoPE start from its original frequencies, as in a model that was just loaded."""
+        for module in self._modules:
+            device = next(module.buffers()).device
+            layer_types = list(module.rope_type) if isinstance(module.rope_type, dict) else []
+            for extra in [[layer_type] for layer_type in layer_types] or [[]]:
+                module(torch.zeros(1, device=device), torch.zeros(1, 1, dtype=torch.int64, device=device), *extra)
+
     def _by_length(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if self._lengths is None:
             return output
