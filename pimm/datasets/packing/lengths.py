@@ -156,7 +156,7 @@ class _Meter:
 
     def _bound(self, index: int, seen: int) -> int:
         bound = math.ceil(seen * self.growth) + (self.growth > 1)
-        before = [] if self.untransformed is None else self._draw(self.untransformed, index, 1)
+        before: list[int] = [] if self.untransformed is None else self._draw(self.untransformed, index, 1)
         if before and before[0] >= seen:
             return min(bound, before[0])
         return bound

@@ -36,7 +36,7 @@ class Prompter:
         self.encoder = encoder
         self.stop_ids = list(stop_ids)
         self.stop_strings = list(stop_strings)
-        self.options = {"do_sample": False, "use_cache": True, "pad_token_id": encoder.pad_token_id}
+        self.options: dict[str, Any] = {"do_sample": False, "use_cache": True, "pad_token_id": encoder.pad_token_id}
         if self.stop_ids:
             self.options["eos_token_id"] = self.stop_ids
         if self.stop_strings:

@@ -55,7 +55,7 @@ def _decoded(ids: list[int], tokenizer: Any) -> str:
     """A long run of one token, such as an image's, is written once with its count."""
     decode = getattr(tokenizer, "decode", _as_numbers)
     text = ""
-    pending = []
+    pending: list[int] = []
     for token, repeats in itertools.groupby(ids):
         count = len(list(repeats))
         if count > _LONGEST_RUN:

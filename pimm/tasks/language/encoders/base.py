@@ -87,9 +87,10 @@ class SampleEncoder:
         ids: list[int] = []
         supervised: list[bool] = []
         tiles = []
-        for is_text, run in groupby(parts, key=lambda part: isinstance(part, Piece)):
+        for is_text, group in groupby(parts, key=lambda part: isinstance(part, Piece)):
+            run: list[Any] = list(group)
             if is_text:
-                text_ids, flags = tokenize(self.tokenizer, list(run))  # type: ignore[arg-type]
+                text_ids, flags = tokenize(self.tokenizer, run)
                 if placeholder in text_ids:
                     raise ValueError(f"The text holds token {placeholder}, which stands for an image.")
                 ids += text_ids

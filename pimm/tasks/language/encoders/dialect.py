@@ -26,10 +26,10 @@ Variables = Mapping[str, Any]
 
 _HIDDEN_THINK_END = "\ufdd1"
 
-_QUESTION = {"role": "user", "content": "Question?"}
-_ANSWER = {"role": "assistant", "content": "Reply."}
+_QUESTION: Message = {"role": "user", "content": "Question?"}
+_ANSWER: Message = {"role": "assistant", "content": "Reply."}
 _ARGUMENTS = {"place": "Xanadu"}
-_CALL = {
+_CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"type": "function", "function": {"name": "look_up", "arguments": _ARGUMENTS}}],
@@ -37,7 +37,7 @@ _CALL = {
 #: The arguments as Python writes them, and as JSON that is escaped a second time.
 _GARBLED_ARGUMENTS = (repr(_ARGUMENTS), json.dumps(json.dumps(_ARGUMENTS)))
 _MOST_WORDS_IN_CALL = 40  # With more, the template's instructions stand inside the assistant's turn.
-_RESULT = {"role": "tool", "content": "Outcome"}
+_RESULT: Message = {"role": "tool", "content": "Outcome"}
 _PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "Where."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "Looks.", "parameters": _PARAMETERS}}]
 

@@ -40,9 +40,10 @@ class JointProcessor:
         if getattr(processor, "image_token", None) is None:
             raise ConfigError(f"{type(processor).__name__} has no image_token, so its images have no place in a text.")
         self.image_token = str(processor.image_token)
-        self.image_token_id = getattr(processor, "image_token_id", None)
-        if self.image_token_id is None:
-            self.image_token_id = self.tokenizer.convert_tokens_to_ids(self.image_token)
+        token_id = getattr(processor, "image_token_id", None)
+        if token_id is None:
+            token_id = self.tokenizer.convert_tokens_to_ids(self.image_token)
+        self.image_token_id: int = token_id
         self._expansions: dict[Hashable, list[str]] = {}
 
     def fingerprint(self) -> object:

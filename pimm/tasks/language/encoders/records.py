@@ -116,7 +116,9 @@ def _parse_preference(record: Record, key: str, image_token: str, load_image: Lo
     is_demonstration = history == chosen
     if _opens_a_chat(chosen, image_token):  # Both sides repeat the prompt.
         shared = _shared_turns(chosen, rejected)
-        history, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        history = chosen[:shared]
+        chosen = chosen[shared:]
+        rejected = rejected[shared:]
     elif not history and record.get("prompt") is not None:
         history = _as_turns(record["prompt"], "user")
     if not history or not isinstance(history, list):

@@ -76,7 +76,7 @@ class MultiModalTaskEncoder(TokenCollator):
         image_tag_type: str | None = None,
         pad_to_multiple_of: int | None = None,
         processor: Any = None,
-        added_tokens: Sequence[str] = (),
+        added_tokens: Sequence[str] | None = None,
     ) -> None:
         if packed_sequence_size != -1 and packed_sequence_size < 1:
             raise ConfigError(f"packed_sequence_size={packed_sequence_size} must be at least 1, or -1 for no limit.")
@@ -86,8 +86,8 @@ class MultiModalTaskEncoder(TokenCollator):
         if self.processor is not None:
             tokenizer = getattr(self.processor, "tokenizer", self.processor)  # A text model's is its tokenizer.
             image_processor = getattr(self.processor, "image_processor", None)
-        self.added_tokens = added_tokens
-        self.tokenizer = _build_tokenizer(tokenizer, added_tokens)
+        self.added_tokens = added_tokens or ()
+        self.tokenizer = _build_tokenizer(tokenizer, self.added_tokens)
         self.image_processor = build_processor(image_processor, "AutoImageProcessor")
         has_joint_processor = self.processor is not None and self.image_processor is not None
         self.joint_processor = JointProcessor(self.processor) if has_joint_processor else None
@@ -185,7 +185,7 @@ class MultiModalTaskEncoder(TokenCollator):
         """
         if not isinstance(self.tokenizer, ChatTokenizer):
             return
-        owner = copy.copy(self.tokenizer if self.processor is None else self.processor)
+        owner: Any = copy.copy(self.tokenizer if self.processor is None else self.processor)
         owner.chat_template = self.chat.template()
         owner.save_pretrained(folder)
 

@@ -18,9 +18,9 @@ from torch.nn import functional
 
 from pimm.engines.hooks.default import HookBase
 from pimm.models.builder import MODELS
-from pimm.tasks.language.models.host import upload
+from pimm.tasks.language.models.host import eager, upload
 from pimm.tasks.language.models.hugging_face import Batch, HuggingFaceCausalLM
-from pimm.tasks.language.models.reference import REFERENCE_ONLY, Reference, pair_keys
+from pimm.tasks.language.models.reference import REFERENCE_ONLY, Reference
 from pimm.tasks.language.models.runner import Hidden
 from pimm.tasks.language.models.sequences import Sequences
 from pimm.utils.errors import ConfigError
@@ -115,6 +115,7 @@ class HuggingFaceDPO(HuggingFaceCausalLM, HookBase):
             outputs["loss"] = outputs["loss"] + self._router.coefficient * outputs["router_loss"]
         return outputs
 
+    @eager
     def _log_probs(self, batch: Batch, sequences: Sequences, hidden: Hidden) -> Tensor:
         """(pairs, 2): the log-probabilities of the chosen and the rejected answers."""
         states, labels, weights, owners = self._at_supervised(batch, sequences, hidden)
@@ -128,7 +129,7 @@ class HuggingFaceDPO(HuggingFaceCausalLM, HookBase):
     @torch.no_grad()
     def _reference_log_probs(self, batch: Batch, sequences: Sequences) -> Tensor:
         if self.reference is not None:
-            return self.reference.log_probs(batch, pair_keys(batch))
+            return self.reference.log_probs(batch)
         with _adapter_off(self.model):
             return self._log_probs(batch, sequences, self._runner(batch, sequences))
 

@@ -103,6 +103,7 @@ class HuggingFaceCausalLM(TransformersModel):
             )
         return sequences
 
+    @eager
     def _at_supervised(self, batch: Batch, sequences: Sequences, hidden: Hidden) -> tuple[Tensor, ...]:
         """For each supervised token: the head's input, the label, its weight, and the number of its sequence."""
         supervised = sequences.supervised
@@ -112,6 +113,7 @@ class HuggingFaceCausalLM(TransformersModel):
         states = hidden.states.index_select(0, rows)
         return states, batch["labels"].flatten()[places], batch["loss_mask"].flatten()[places], owners
 
+    @eager
     def _router_losses(self, sequences: Sequences, hidden: Hidden) -> Tensor:
         """The load-balancing loss of each sequence."""
         assert self._router is not None

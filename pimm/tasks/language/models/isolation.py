@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pimm.tasks.language.models.attention import packed_attention
-from pimm.tasks.language.models.host import segment_positions
+from pimm.tasks.language.models.host import eager, segment_positions
 from pimm.utils.seeding import preserved_rng
 
 _IMPLEMENTATION = "pimm_packed"
@@ -94,6 +94,11 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
     packing = options.pop("pimm_packing", None)
     if packing is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return _attend_within(packing, query, key, value, options), None
+
+
+@eager
+def _attend_within(packing: Packing, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     window = options.get("sliding_window")
     if (seen := _windows_seen.get()) is not None:
         seen.append(window)
@@ -106,7 +111,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
     output = packed_attention(query, key, value, packing.lengths, True, options.get("scaling"), dropout, window)
     if packing.computed is not None:
         output = output.index_select(0, packing.computed)
-    return output[None], None
+    return output[None]
 
 
 def _check_architecture(model: Any) -> None:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from pimm.datasets.loading.evaluation import batches_of
 from pimm.datasets.packing.fingerprint import OpaqueError, fingerprint
 from pimm.datasets.protocol import is_stream
-from pimm.tasks.language.models.host import to_device
+from pimm.tasks.language.models.host import eager, to_device
 from pimm.utils import comm
 from pimm.utils.fs.cache import cache_dir, carry, write_atomically
 from pimm.utils.progress import track
@@ -42,7 +42,7 @@ _FORMAT_VERSION = 1
 _BATCHING_KEYS = ("seed", "batch_size", "gradient_accumulation_steps", "micro_batch_budget", "enable_amp", "amp_dtype")
 
 
-def pair_keys(batch: Batch) -> list[str]:
+def _pair_keys(batch: Batch) -> list[str]:
     """The key of each pair. The batch has one for each sequence."""
     firsts = itertools.accumulate(batch["layout"].sequences_per_sample[:-1], initial=0)
     return [batch["pair_key"][first] for first in firsts]
@@ -61,8 +61,10 @@ class Reference:
         """A copy of the model in training, such as its average, has the same reference."""
         return self
 
-    def log_probs(self, batch: Batch, keys: list[str]) -> Tensor:
+    @eager
+    def log_probs(self, batch: Batch) -> Tensor:
         """(pairs, 2), on the batch's device."""
+        keys = _pair_keys(batch)
         if all(key in self._table for key in keys):
             return to_device([self._table[key] for key in keys], batch["tokens"].device)
         return self._score_by_second_model(batch)
@@ -110,7 +112,7 @@ class Reference:
                     scores = model({**batch, REFERENCE_ONLY: True})["log_probs"]
                 else:
                     scores = self._score_by_second_model(batch)
-                for key, (chosen, rejected) in zip(pair_keys(batch), scores.tolist(), strict=True):
+                for key, (chosen, rejected) in zip(_pair_keys(batch), scores.tolist(), strict=True):
                     table.setdefault(key, (chosen, rejected))
         return {key: value for part in reversed(comm.all_gather(table)) for key, value in part.items()}
 

@@ -4,15 +4,13 @@ LongRoPE and dynamic RoPE choose their frequencies by the longest position in th
 that it would get alone.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pimm.tasks.language.models.host import to_device
+from pimm.tasks.language.models.host import eager, to_device
 
 
 class LengthDependentRope:
@@ -20,38 +18,32 @@ class LengthDependentRope:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = [module for module in model.modules() if _depends_on_length(module)]
-        self._lengths: np.ndarray | None = None
+        #: (rows, positions), during a call: the length of the sequence that each position is in, or 0 in padding.
+        self.lengths: np.ndarray | None = None
         for module in self._modules:
             module.register_forward_hook(self._by_length, with_kwargs=True)
 
     def __bool__(self) -> bool:
         return bool(self._modules)
 
-    @contextmanager
-    def for_lengths(self, lengths: np.ndarray) -> Iterator[None]:
-        """`lengths` is (rows, positions): the length of the sequence that each position belongs to, or 0 in padding."""
-        self._lengths = lengths
-        try:
-            yield
-        finally:
-            self._lengths = None
-
     def forget_lengths(self) -> None:
         """Make dynamic RoPE start from its original frequencies, as in a model that was just loaded."""
+        self.lengths = None
         for module in self._modules:
             device = next(module.buffers()).device
             layer_types = list(module.rope_type) if isinstance(module.rope_type, dict) else []
             for extra in [[layer_type] for layer_type in layer_types] or [[]]:
                 module(torch.zeros(1, device=device), torch.zeros(1, 1, dtype=torch.int64, device=device), *extra)
 
+    @eager
     def _by_length(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        if self._lengths is None:
+        if self.lengths is None:
             return output
         options = dict(kwargs)
         x, positions, *others = args if len(args) > 1 else (*args, options.pop("position_ids"))
-        scaled_lengths = np.where(self._lengths > _unscaled_length(module), self._lengths, 0)
+        scaled_lengths = np.where(self.lengths > _unscaled_length(module), self.lengths, 0)
         for length in np.unique(scaled_lengths):
-            is_chosen = to_device((scaled_lengths == length) & (self._lengths > 0), positions.device)
+            is_chosen = to_device((scaled_lengths == length) & (self.lengths > 0), positions.device)
             # A short call makes dynamic RoPE forget the longest length that it has seen.
             module.forward(x, torch.zeros_like(positions), *others, **options)
             chosen: tuple[Tensor, ...] = module.forward(x, positions * is_chosen, *others, **options)

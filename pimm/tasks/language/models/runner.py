@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pimm.parallel.dtensors import is_sharded_tensor
 from pimm.tasks.language.models.head import OutputHead
-from pimm.tasks.language.models.host import upload
+from pimm.tasks.language.models.host import eager, upload
 from pimm.tasks.language.models.isolation import Packing, packed_arguments
 from pimm.tasks.language.models.rope import LengthDependentRope
 from pimm.tasks.language.models.sequences import Sequences
@@ -32,8 +32,22 @@ class Hidden(NamedTuple):
     rows: np.ndarray
 
 
+class _Call(NamedTuple):
+    """The arguments of one call to the model, and the length of the sequence that each of its positions is in."""
+
+    inputs: dict[str, Any]
+    lengths: np.ndarray
+
+
+class _Plan(NamedTuple):
+    """The calls for a batch, and each place's row among their outputs."""
+
+    calls: list[_Call]
+    rows: np.ndarray
+
+
 class Runner:
-    """`isolates` says that `isolate_samples` has prepared `model`."""
+    """Runs `model` up to its `head`. `isolates` says that `isolate_samples` has prepared it."""
 
     def __init__(self, model: Any, head: OutputHead, isolates: bool, has_router: bool) -> None:
         self.model = model
@@ -43,6 +57,20 @@ class Runner:
         self.rope = LengthDependentRope(model)
 
     def __call__(self, batch: Inputs, sequences: Sequences) -> Hidden:
+        plan = self._plan(batch, sequences)
+        options = {"output_router_logits": self.model.training} if self.has_router else {}
+        states = []
+        router_logits = []
+        for call in plan.calls:
+            self.rope.lengths = call.lengths
+            hidden, outputs = self.head.run(self.model, **call.inputs, **options, use_cache=False)
+            self.rope.lengths = None
+            states.append(hidden.flatten(0, 1))
+            router_logits.append([layer.flatten(0, -2) for layer in getattr(outputs, "router_logits", None) or ()])
+        return Hidden(_joined(states), [_joined(layer) for layer in zip(*router_logits, strict=True)], plan.rows)
+
+    @eager
+    def _plan(self, batch: Inputs, sequences: Sequences) -> _Plan:
         by_token = {"input_ids": batch["tokens"], **batch.get("token_inputs", {})}
         images = batch.get("image_inputs", {})
         mask = batch.get("attention_mask")
@@ -51,20 +79,10 @@ class Runner:
         if sequences.is_packed:
             return self._in_groups(sequences, by_token, images, batch.get("image_input_rows"))
         is_real = np.arange(sequences.shape[1]) < sequences.lengths[:, None]
-        states, router_logits = self._call(
-            is_real * sequences.lengths[:, None], **by_token, **images, attention_mask=mask
-        )
-        return Hidden(states, router_logits, np.arange(len(states)))
+        call = _Call({**by_token, **images, "attention_mask": mask}, is_real * sequences.lengths[:, None])
+        return _Plan([call], np.arange(len(sequences.tokens)))
 
-    def _call(self, lengths: np.ndarray, **inputs: Any) -> tuple[Tensor, list[Tensor]]:
-        if self.has_router:
-            inputs["output_router_logits"] = self.model.training
-        with self.rope.for_lengths(lengths):
-            states, outputs = self.head.run(self.model, **inputs, use_cache=False)
-        router_logits = getattr(outputs, "router_logits", None) or ()
-        return states.flatten(0, 1), [layer.reshape(-1, layer.shape[-1]) for layer in router_logits]
-
-    def _as_one_row(self, sequences: Sequences, by_token: Inputs, images: Inputs) -> Hidden:
+    def _as_one_row(self, sequences: Sequences, by_token: Inputs, images: Inputs) -> _Plan:
         places, owners, positions = sequences.real_places()
         # An image's tokens stand for its pixels, so equal tokens need not be equal inputs.
         may_share = not images and not self.rope
@@ -82,11 +100,10 @@ class Runner:
         if images and hasattr(self.model.base_model, "get_rope_index"):
             position_ids = self._image_positions(sequences, by_token, images)
         inputs = {key: values.flatten()[taken][None] for key, values in by_token.items()}
-        lengths = sequences.lengths[owners[computed]][None]
-        states, router_logits = self._call(lengths, **inputs, **images, **packed_arguments(packing, position_ids))
+        inputs |= {**images, **packed_arguments(packing, position_ids)}
         rows = np.zeros(len(sequences.tokens), dtype=np.int64)
         rows[places] = sources
-        return Hidden(states, router_logits, rows)
+        return _Plan([_Call(inputs, sequences.lengths[owners[computed]][None])], rows)
 
     def _image_positions(self, sequences: Sequences, by_token: Inputs, images: Inputs) -> Tensor:
         """(3, 1, tokens): the positions that each sequence gets alone, in a model whose positions have three axes."""
@@ -100,7 +117,7 @@ class Runner:
 
     def _in_groups(
         self, sequences: Sequences, by_token: Inputs, images: Inputs, image_rows: Mapping[str, Sequence[int]] | None
-    ) -> Hidden:
+    ) -> _Plan:
         can_split = not images or image_rows is not None
         groups = sequences.similar_groups() if can_split else [np.arange(len(sequences))]
         if any(map(is_sharded_tensor, self.model.parameters())):
@@ -108,18 +125,20 @@ class Runner:
             most = int(comm.all_reduce(torch.tensor(len(groups)), "max"))
             groups = [groups[-1][:1] if can_split else groups[-1]] * (most - len(groups)) + groups
         rows = np.zeros(len(sequences.tokens), dtype=np.int64)
-        states: list[Tensor] = []
-        router_logits = []
+        calls = []
+        done = 0
         for members in groups:
             places, is_real = sequences.as_rows(members)
-            rows[places[is_real]] = sum(map(len, states)) + np.flatnonzero(is_real)
+            rows[places[is_real]] = done + np.flatnonzero(is_real)
+            done += is_real.size
             taken, mask = upload(by_token["input_ids"].device, places, is_real)
             inputs = _padded(by_token, taken, mask) | _images_of(members, images, image_rows)
-            lengths = is_real * sequences.lengths[members, None]
-            group_states, group_logits = self._call(lengths, **inputs, attention_mask=mask)
-            states.append(group_states)
-            router_logits.append(group_logits)
-        return Hidden(torch.cat(states), [torch.cat(layer) for layer in zip(*router_logits, strict=True)], rows)
+            calls.append(_Call(inputs | {"attention_mask": mask}, is_real * sequences.lengths[members, None]))
+        return _Plan(calls, rows)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _padded(by_token: Inputs, places: Tensor, is_real: Tensor) -> dict[str, Tensor]:

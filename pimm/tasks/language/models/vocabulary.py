@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pimm.tasks.language.encoders.messages import Message
 from pimm.tasks.language.encoders.pretrained import from_pretrained
 from pimm.tasks.language.encoders.samples import ConversationSample, ImageTextSample
 from pimm.tasks.language.encoders.task_encoder import MultiModalTaskEncoder
@@ -23,9 +24,9 @@ from pimm.utils.errors import ConfigError
 _SAME_DIRECTION = 0.99  # The cosine from which two rows count as copies of one untrained row.
 _ROWS_AT_ONCE = 8192
 
-_QUESTION = {"role": "user", "content": "a"}
-_ANSWER = {"role": "assistant", "content": "b"}
-_CALL = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
+_QUESTION: Message = {"role": "user", "content": "a"}
+_ANSWER: Message = {"role": "assistant", "content": "b"}
+_CALL: Message = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
 _TRIAL_CHATS = ([_QUESTION, _ANSWER], [_QUESTION, _CALL, {"role": "tool", "content": "c"}, _ANSWER])
 
 
@@ -100,7 +101,8 @@ def grow_embeddings(model: Any, size: int) -> None:
 
 def _mean_row(rows: Tensor) -> Tensor:
     """Summed in float64, so that every machine rounds it alike."""
-    return sum(part.sum(dim=0, dtype=torch.float64) for part in rows.split(_ROWS_AT_ONCE)) / len(rows)
+    sums = [part.sum(dim=0, dtype=torch.float64) for part in rows.split(_ROWS_AT_ONCE)]
+    return torch.stack(sums).sum(dim=0) / len(rows)
 
 
 def with_trainable_tokens(lora: Mapping[str, Any], model: Any, tokens: list[int]) -> dict[str, Any]:

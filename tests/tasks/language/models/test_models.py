@@ -209,3 +209,16 @@ def test_the_sequences_of_a_sample_compute_their_shared_prefix_once():
     batch = collator.collate_packs([[join_sequences(sequences[:3]), sequences[3]]])
     assert_close(gradients(model, batch), apart)
     assert positions == [8 + 2 + 0 + 6] and model.eval()(batch)["answers"] == 2
+
+
+def test_a_compiled_pretrained_model_is_not_compiled_again_for_each_pack():
+    graphs = []
+    model = HuggingFaceCausalLM(config=LLAMA | dict(num_hidden_layers=1))
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    collator = TokenCollator()
+    counts = []
+    for lengths in ([9, 30], [5, 12, 7], [8, 3, 21, 4], [17, 6]):
+        batch = collator.collate_packs([[collator.prepare(sample) for sample in Tokens(lengths)]])
+        assert_close(gradients(compiled, batch), gradients(model, batch))
+        counts.append(len(graphs))
+    assert counts[0] > 0 and counts[1] == counts[-1]

@@ -16,7 +16,7 @@ train_file = str(here / "train.jsonl")
 val_file = str(here / "val.jsonl") if (here / "val.jsonl").exists() else None
 holdout = 0.1  # Without val_file, this share of the records is held out, and 1,000 at most.
 extend_template = False  # True writes tools, a system message and reasoning where the model's template knows none.
-added_tokens = []  # Texts that become one new token each, such as "<plan>".
+added_tokens = None  # A list of texts that become one new token each, such as ["<plan>"].
 
 lora = dict(r=16, lora_alpha=32, target_modules="all-linear")  # None trains all weights.
 quantize = None  # "4bit" or "8bit" shrinks the frozen weights. Needs the `quantize` extra.
@@ -45,12 +45,8 @@ encoder = dict(
     added_tokens=added_tokens,
     multimodal_sample_config=dict(extend_template=extend_template),
 )
-training = dict(type="JsonConversations", path=train_file, encoder=encoder)
-if val_file is None:
-    training["holdout"] = holdout
-    validation = dict(training, held_out=True)
-else:
-    validation = dict(training, path=val_file)
+training = dict(type="JsonConversations", path=train_file, holdout=0 if val_file else holdout, encoder=encoder)
+validation = dict(training, path=val_file or train_file, held_out=not val_file)
 data = dict(train=training, val=validation, packing=dict(capacity=capacity, min_capacity=min_capacity))
 
 hooks = [

@@ -20,7 +20,7 @@ extend_template = False  # True writes tools, a system message and reasoning whe
 
 beta = 0.1  # A higher value holds the model nearer to pretrained.
 lora = dict(r=16, lora_alpha=32, target_modules="all-linear")  # None trains all weights.
-freeze = []  # Parts of the names of weights that stay as they are, such as "vision_model".
+freeze = None  # Parts of the names of weights that stay as they are, such as ["vision_model"].
 quantize = None  # "4bit" or "8bit" shrinks the frozen weights. Needs the `quantize` extra.
 lr = 1e-6 if lora is None else 2e-5
 
@@ -48,12 +48,8 @@ encoder = dict(
     processor=pretrained,  # For a text model this is its tokenizer.
     multimodal_sample_config=dict(extend_template=extend_template),
 )
-training = dict(type="JsonConversations", path=train_file, encoder=encoder)
-if val_file is None:
-    training["holdout"] = holdout
-    validation = dict(training, held_out=True)
-else:
-    validation = dict(training, path=val_file)
+training = dict(type="JsonConversations", path=train_file, holdout=0 if val_file else holdout, encoder=encoder)
+validation = dict(training, path=val_file or train_file, held_out=not val_file)
 data = dict(train=training, val=validation, packing=dict(capacity=capacity, min_capacity=min_capacity))
 
 hooks = [

@@ -50,12 +50,8 @@ scheduler = dict(type="WarmupCosineLR", warmup=0.05)
 # For another family of models, set processor = pretrained: the options differ.
 processor = dict(type="AutoProcessor", name=pretrained, size=dict(longest_edge=image_size))
 encoder = dict(type="MultiModalTaskEncoder", processor=processor)
-training = dict(type="JsonConversations", path=train_file, encoder=encoder)
-if val_file is None:
-    training["holdout"] = holdout
-    validation = dict(training, held_out=True)
-else:
-    validation = dict(training, path=val_file)
+training = dict(type="JsonConversations", path=train_file, holdout=0 if val_file else holdout, encoder=encoder)
+validation = dict(training, path=val_file or train_file, held_out=not val_file)
 data = dict(train=training, val=validation, packing=dict(capacity=capacity, min_capacity=min_capacity))
 
 hooks = [
