@@ -32,7 +32,7 @@ logger = logging.getLogger("pimm")
 
 Records = RecordFile | ParquetRecords | RemoteParquetRecords | DatasetRecords
 
-_EXTENSIONS = (*with_compressions(".jsonl", ".json"), ".parquet")
+EXTENSIONS = (*with_compressions(".jsonl", ".json"), ".parquet")
 _MOST_HELD_OUT = 1000
 
 
@@ -76,10 +76,10 @@ class JsonConversations(Source):
         self.image_token = (self.encoder.sample_config.image_token if has_config else ImageToken()).token_str
         self.files: list[Records] = []
         for entry in path if isinstance(path, list | tuple) and path else [path]:
-            if names_a_dataset(entry, _EXTENSIONS):
+            if names_a_dataset(entry, EXTENSIONS):
                 self.files.append(DatasetRecords(entry, split, subset, revision))
             else:
-                self.files += map(self._open, find_files(entry, _EXTENSIONS, "path"))
+                self.files += map(self._open, find_files(entry, EXTENSIONS, "path"))
         if (split or subset or revision) and not any(isinstance(file, DatasetRecords) for file in self.files):
             raise ConfigError(f"split, subset and revision are for Hugging Face datasets, but path={path!r} is files.")
         self.set_parts([len(file) for file in self.files])

@@ -77,6 +77,8 @@ class HuggingFaceDPO(HuggingFaceCausalLM, HookBase):
 
     def before_train(self) -> None:
         trainer = self.trainer
+        if trainer.cfg.test_only:
+            return
         if trainer.cfg.get("weight") and not trainer.global_step:
             raise ConfigError(
                 f"weight={trainer.cfg.weight!r} would start DPO away from its reference, which is pretrained. "

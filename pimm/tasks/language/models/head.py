@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from pimm.tasks.language.models.host import eager
+
 logger = logging.getLogger("pimm")
 
 _LOGITS_AT_ONCE = 2**24
@@ -79,12 +81,14 @@ class OutputHead:
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden if self.layer is None else self._finish(self.layer(hidden))
 
+    @eager
     def loss(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the cross-entropies of `hidden`, (positions, width)."""
         if type(self.layer) is nn.Linear and self.scale == 1 and self.cap is None:
             return _LinearCrossEntropy.apply(hidden, self.layer.weight, self.layer.bias, labels, weights)
         return (self.cross_entropies(hidden, labels) * weights).sum()
 
+    @eager
     def cross_entropies(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Each position's cross-entropy. Backward computes each chunk's logits again."""
         chunks = zip(hidden.split(_FEWEST_ROWS), labels.split(_FEWEST_ROWS), strict=True)
@@ -93,6 +97,7 @@ class OutputHead:
     def _cross_entropies(self, hidden: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(self.logits(hidden).float(), labels, reduction="none")
 
+    @eager
     def score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each position's cross-entropy, and whether its label is not the first choice."""
         losses = []

@@ -51,8 +51,7 @@ class HuggingFaceCausalLM(TransformersModel):
         A batch of prompts with the key "generate", the options of transformers' `generate`, gives the new tokens as
         `generated`. That goes through here because a sharded model has its weights only within `forward`.
         """
-        check_batch(batch)
-        self._check_images(batch)
+        self._check(batch)
         with self._autocast(batch["tokens"].device):
             if "generate" in batch:
                 return {"generated": self._generate(batch)}
@@ -138,7 +137,9 @@ class HuggingFaceCausalLM(TransformersModel):
         inputs = {"input_ids": tokens, **batch.get("token_inputs", {}), **batch.get("image_inputs", {})}
         return self.model.generate(**inputs, attention_mask=mask, **batch["generate"])[:, tokens.shape[1] :]
 
-    def _check_images(self, batch: Batch) -> None:
+    @eager
+    def _check(self, batch: Batch) -> None:
+        check_batch(batch)
         has_tiles = batch.get("media") is not None and len(batch["media"])
         if not self.has_vision and (has_tiles or batch.get("image_inputs")):
             raise ConfigError(

@@ -2,13 +2,13 @@
 
 train.jsonl holds generated unit conversions. Put your own chats in its place, and any held-out ones in val.jsonl.
 
-pimm train --config-file config.py --options save_path=run
+pimm train config.py --options save_path=run
 pimm export run tuned
 """
 
 from pathlib import Path
 
-from pimm.config.hardware import has_bfloat16, has_gpu
+from pimm.config import has_bfloat16, has_gpu
 
 pretrained = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A name on the Hub, a folder, or an adapter to go on from.
 here = Path(__file__).parent
