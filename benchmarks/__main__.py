@@ -10,7 +10,7 @@ NAMES = (
     *("segmentation_job", "chat_job", "video_job"),
     *("step", "loader", "startup", "ranks", "checkpoint", "big_model", "validation", "ema", "transforms", "ptv3"),
     *("packing", "packed_training", "fine_tuning", "preferences", "quantized", "shards", "storage", "clips", "replay"),
-    *("scans",),
+    *("scans", "language_memory"),
     *("diffusion_memory", "report", "growth", "crash"),
 )
 # These train a model to an accuracy, and run only by name.

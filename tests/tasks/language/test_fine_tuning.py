@@ -146,7 +146,7 @@ def image_run(**model):
     data = dict(train=dict(type="EnergonDataset", path="data", encoder=encoder), packing=dict(capacity=50))
     model = dict(type="HuggingFaceVisionLanguageModel", pretrained="base", **model)
     answers = dict(type="GeneratedAnswers", every_n=1, samples=2, max_new_tokens=3)
-    data["val"] = data["train"]
+    data |= dict(val=data["train"], allow_overlap=True)
     return dict(
         model=model,
         data=data,
