@@ -132,12 +132,13 @@ def main(argv=None):
     parser.add_argument("--width", type=int, default=256, help="of the transformer")
     parser.add_argument("--steps", type=int, default=50, help="in a round")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--no-peers", action="store_true", help="only the hand-written loop, and pimm without caches")
     args = parser.parse_args(argv)
+    names = ["hand-written loop", "pimm"] if args.no_peers else list(RIVALS)
     with quiet_folder() as folder:
         write_job(folder, args.width)
-        seconds = race(
-            {name: partial(own, folder, args) for name, own in RIVALS.items()}, args.rounds, args.steps
-        ).seconds
+        rivals = {name: partial(RIVALS[name], folder, args) for name in names}
+        seconds = race(rivals, args.rounds, args.steps).seconds
     report("Video diffusion from files, in buckets: time a step", seconds, "pimm at most 1.02x", digits=3)
 
 

@@ -81,7 +81,7 @@ def generate_multiple_image_batches(
     Args:
         data_batch: The batch.
         nh, nw: The cells of the grid. An axis whose count is 1 is centred.
-        output_height, output_width: The size of a crop.
+        output_height: With `output_width`, the size of a crop.
         key: The entry to crop.
         aligned_keys: Further entries, such as masks, that end in (H, W) too and are cropped alike.
         generator: Draws the jitter. A loader passes its own.
@@ -111,7 +111,7 @@ def generate_multiple_video_batches(
     Args:
         data_batch: The batch.
         nt, nh, nw: The cells of the grid. An axis whose count is 1 is centred.
-        output_length, output_height, output_width: The size of a crop.
+        output_length: With `output_height` and `output_width`, the size of a crop.
         key: The entry to crop.
         aligned_keys: Further entries that end in (T, H, W) too and are cropped alike.
         generator: Draws the jitter. A loader passes its own.

@@ -89,7 +89,7 @@ class ThreadedSource(Iterator[Fetched]):
         if state is not None and number == 0:  # It was taken before `set_epoch`.
             self.source.load_state_dict(deepcopy(state))
         for part in (self.source, getattr(self.source, "sampler", None), getattr(self.source, "dataset", None)):
-            if hasattr(part, "set_epoch"):
+            if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(pass_index)
         if isinstance(generator := getattr(self.source, "generator", None), torch.Generator):
             generator.manual_seed(derive_seed(seed, "replay shuffle", pass_index))

@@ -151,7 +151,7 @@ class DiffusionPredictor(Predictor):
         if prompt.image is None and self.rules.needs_first_frame:
             raise ConfigError("This model continues a first frame. Give a CSV file with the columns prompt and image.")
         usual_height, usual_width = stated(self.model, "get_video_height_width") or (None, None)
-        sizes = {
+        sizes: dict[str, Any] = {
             "frames": frames or self._clip.get("frames") or stated_frames(self.model),
             "height": height or self._clip.get("height") or usual_height,
             "width": width or self._clip.get("width") or usual_width,

@@ -14,7 +14,7 @@ from pimm.datasets.digits import load_digits
 class DigitsImages(Dataset):
     """scikit-learn's handwritten digits. A sample has uint8 `image` (1, 8, 8) and `category`.
 
-    `split` is "train" or a held-out one. The classes take turns, so the first ten are the digits 0 to 9.
+    `split` is "train" or "val". The classes take turns, so the first ten are the digits 0 to 9.
     """
 
     def __init__(self, split: str = "train") -> None:

@@ -47,8 +47,8 @@ class ImageFiles(CaptionedFiles):
 class VideoFiles(CaptionedFiles):
     """Clips of videos with captions. A sample has `video`, uint8 sRGB (3, T, H, W), and `prompt`.
 
-    With `buckets`, a short video takes the most frames that it fills, an image
-    is a clip of one frame, and a listed shape may be (frames, height, width).
+    With `buckets`, a short video takes the most frames that it fills, an image is a clip of one frame, and a listed
+    shape may be (frames, height, width).
 
     Args:
         path: A folder, one file, a table (CSV, TSV, JSON Lines or JSON) or tar shards, local or at a URL.

@@ -87,11 +87,11 @@ class VideoStream:
     """A container's video, with times in seconds from its start."""
 
     def __init__(self, container: "InputContainer") -> None:
-        stream = container.streams.best("video")
+        stream: Any = container.streams.best("video")  # PyAV's annotations lack most of a video stream.
         if stream is None or stream.codec_context is None:
             raise ValueError("it has no video stream that can be decoded")
         self.container = container
-        self.stream: Any = stream  # PyAV's annotations allow None for much that a video stream always has.
+        self.stream = stream
         self.codec = stream.codec_context
         self.codec.thread_count = 1  # Loader workers are the parallelism. Threads would also decode ahead.
         #: A pixel's width over its height.
