@@ -18,6 +18,7 @@ from pimm.tasks.language.encoders.turns import (
     Stops,
     Turn,
     TurnFinder,
+    call_names,
     shared_start,
 )
 from pimm.utils.errors import ConfigError
@@ -104,7 +105,10 @@ class Dialect:
     def turns(self, messages: Sequence[Message], variables: Variables) -> list[Turn]:
         """The checked turns of messages that `translate` returned."""
         has_thought = any(THINK_END in (message["content"] or "") for message in messages)
-        return self._finder(variables, has_thought and self._cuts_thoughts).turns(messages)
+        names = {name for message in messages for name in call_names(message)}
+        has_one_tool = len(names) == 1 and len(variables.get("tools") or ()) <= 1
+        names_calls = not has_one_tool or self._named_call_form is not None
+        return self._finder(variables, has_thought and self._cuts_thoughts, names_calls).turns(messages)
 
     def prompt(self, messages: Sequence[Message], variables: Variables) -> str:
         """The checked prompt for the answer to messages that `translate` returned."""
@@ -153,9 +157,9 @@ class Dialect:
                 return {**message, "content": content.removesuffix(stop)}
         return message
 
-    def _finder(self, variables: Variables, hides_thought: bool = False) -> TurnFinder:
+    def _finder(self, variables: Variables, hides_thought: bool = False, names_calls: bool = True) -> TurnFinder:
         render = partial(self.render, variables=variables, hides_thought=hides_thought)
-        return TurnFinder(render, self.stops, self.image_token)
+        return TurnFinder(render, self.stops, self.image_token, names_calls)
 
     def _as_parts(self, message: Message) -> list[dict[str, str]]:
         """The line breaks that LLaVA's form puts around an image go, since those are the template's to write."""
@@ -217,18 +221,29 @@ class Dialect:
         has_prompt = self._after_mark([{**_QUESTION, "content": MARK}]).lstrip().startswith(closer)
         return special[0] if has_prompt else special[-1]
 
-    def _trial(self, messages: Sequence[Message], variables: Variables | None = None) -> list[Turn] | None:
+    def _trial(
+        self, messages: Sequence[Message], variables: Variables | None = None, names_calls: bool = True
+    ) -> list[Turn] | None:
         try:
-            return self._finder(variables or {}).turns(messages)
+            return self._finder(variables or {}, names_calls=names_calls).turns(messages)
         except ChatError:
             return None
 
     @cached_property
     def _call_form(self) -> _CallForm | None:
+        return self._named_call_form or self._find_call_form(names_calls=False)
+
+    @cached_property
+    def _named_call_form(self) -> _CallForm | None:
+        return self._find_call_form(names_calls=True)
+
+    def _find_call_form(self, names_calls: bool) -> _CallForm | None:
         """The plainest form in which a call and its result are written, or failing that a call alone."""
         for messages in ([_QUESTION, _CALL, _RESULT, _ANSWER], [_QUESTION, _CALL]):
-            trials = ((form, self._trial(_in_call_form(messages, form), {"tools": _TOOLS})) for form in _CALL_FORMS)
-            answers = {form: turns[0].answer for form, turns in trials if turns}
+            answers = {}
+            for form in _CALL_FORMS:
+                if turns := self._trial(_in_call_form(messages, form), {"tools": _TOOLS}, names_calls):
+                    answers[form] = turns[0].answer
             working = [form for form, answer in answers.items() if len(answer.split()) <= _MOST_WORDS_IN_CALL]
             if working:
                 return min(working, key=lambda form: any(garbled in answers[form] for garbled in _GARBLED_ARGUMENTS))

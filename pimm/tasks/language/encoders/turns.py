@@ -52,11 +52,15 @@ class Stops:
 
 
 class TurnFinder:
-    """Splits a chat into turns. `image_token` is how an image's place is written in a message."""
+    """Splits a chat into turns. `image_token` is how an image's place is written in a message.
 
-    def __init__(self, render: Render, stops: Stops, image_token: str) -> None:
+    Without `names_calls`, the template is one for a single tool, whose name it leaves out.
+    """
+
+    def __init__(self, render: Render, stops: Stops, image_token: str, names_calls: bool = True) -> None:
         self.render = render
         self.stops = stops
+        self.names_calls = names_calls
         self._separator = re.compile(f"{_CONTROL_WORDS}|{re.escape(image_token)}")
 
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
@@ -121,7 +125,8 @@ class TurnFinder:
 
     def _through_stop(self, answer: str, message: Message) -> str:
         """`answer` up to the first stop after all that the message says, or with a stop added."""
-        said = [*self._texts(message["content"]), reasoning_of(message).strip(), *_call_texts(message)]
+        said = [*self._texts(message["content"]), reasoning_of(message).strip()]
+        said += [*call_names(message), *_argument_texts(message)]
         said_end = max(answer.find(text) + len(text) if text in answer else 0 for text in said)
         places = [(answer.find(stop, said_end), -len(stop)) for stop in self.stops.known]
         found = [place for place in places if place[0] >= 0]
@@ -137,9 +142,9 @@ class TurnFinder:
             raise ChatError(f"the chat template leaves out {what} of message {index}")
         if not contains(answer, reasoning_of(message)):
             raise ChatError(f"the chat template leaves out the reasoning of message {index}")
-        names = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+        names = Counter(call_names(message) if self.names_calls else ())
         has_every_name = all(answer.count(name) >= calls for name, calls in names.items())
-        if not (has_every_name and all(contains(answer, text) for text in _call_texts(message))):
+        if not (has_every_name and all(contains(answer, text) for text in _argument_texts(message))):
             raise ChatError(f"the chat template leaves out a tool call of message {index}")
 
     def _texts(self, content: str | None) -> list[str]:
@@ -200,11 +205,14 @@ def _thinking_is_off(index: int) -> ChatError:
     )
 
 
-def _call_texts(message: Message) -> Iterator[str]:
-    """The name of each tool call, and the strings and integers among its arguments."""
+def call_names(message: Message) -> list[str]:
+    return [call["function"]["name"] for call in message.get("tool_calls", ())]
+
+
+def _argument_texts(message: Message) -> Iterator[str]:
+    """The strings and integers among the arguments of the tool calls."""
     for call in message.get("tool_calls", ()):
         arguments = call["function"]["arguments"]
-        yield call["function"]["name"]
         yield from _leaves(json.loads(arguments) if isinstance(arguments, str) else arguments)
 
 

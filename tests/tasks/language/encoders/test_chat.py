@@ -149,6 +149,15 @@ def test_arguments_reach_each_template_in_the_form_that_it_takes(call, expected,
         assert trained(template, [user(), answer(None, **fields), RESULT, answer()]) == [f"add {expected}{END}yo{END}"]
 
 
+def test_a_template_that_names_no_tool_serves_chats_with_only_one():
+    template = calling("{{ c.function.arguments | tojson }}")
+    chat = [user(), answer("", tool_calls=CALL)]
+    assert trained(template, chat) == [f'{{"city": "Oslo"}}{END}']
+    other = answer("", tool_calls=[dict(function=dict(name="subtract", arguments={}))])
+    with pytest.raises(ValueError, match="leaves out a tool call"):
+        trained(template, [*chat, RESULT, other])
+
+
 @pytest.mark.parametrize(
     "message", [answer("<think>\nhm\n</think>\n\nyo"), answer(thinking="hm")], ids=["inline", "field"]
 )
