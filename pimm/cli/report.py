@@ -6,9 +6,8 @@ Example:
 
 import argparse
 
-from pimm.utils.errors import ConfigError
-from pimm.utils.fs import local_output, write_atomically
-from pimm.utils.fs.outputs import check_page
+from pimm.utils.fs import local_output
+from pimm.utils.fs.outputs import check_page, write_page
 from pimm.utils.logger import printable, show
 
 
@@ -24,14 +23,10 @@ def run(args: argparse.Namespace) -> int:
     output = local_output(args.output)
     check_page(output, args.overwrite)
     runs = read_runs(args.runs)
-    page = render_page(runs).encode()
-    try:
-        write_atomically(output, page)
-    except OSError as error:
-        raise ConfigError(f"{output} cannot be written: {error.strerror}. Name another file with --output.") from None
+    size = write_page(output, render_page(runs))
     for run in runs:
         show(printable(f"{run.name}: {run.status}, {run.step} steps, {len(run.curves)} tags"))
         for note in run.notes:
             show(printable(f"{run.name}: {note}"), is_warning=True)
-    show(printable(f"Wrote {output} ({len(page) / 1e6:.2f} MB). Open it in a browser."))
+    show(printable(f"Wrote {output} ({size / 1e6:.2f} MB). Open it in a browser."))
     return 0

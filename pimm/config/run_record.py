@@ -13,6 +13,7 @@ logger = logging.getLogger("pimm")
 RECORD = "run.json"
 RECORD_VERSION = 3
 CONFIG = "config.py"
+TEST_METRICS = "result/metrics.json"
 
 
 def read_record(folder: AnyPath) -> dict[str, Any]:

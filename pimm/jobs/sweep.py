@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pimm.config import Config
 from pimm.config.dump import flatten
 from pimm.config.run_record import read_record
 from pimm.diagnostics.report import read_runs, render_page
@@ -14,6 +15,7 @@ from pimm.jobs.grid import GridPoint
 from pimm.jobs.plan import PlannedRun, plan_run
 from pimm.utils import fs
 from pimm.utils.errors import ConfigError, some
+from pimm.utils.logger import aligned
 
 RECORD = "sweep.json"
 RECORD_VERSION = 1
@@ -26,7 +28,8 @@ class Sweep:
     def __init__(
         self, args: argparse.Namespace, options: Sequence[str], points: Sequence[GridPoint], folder: str
     ) -> None:
-        self.folder, self.points = fs.as_path(folder), points
+        self.folder = fs.as_path(folder)
+        self.points = points
         self.started = self._read()
         self.runs: dict[str, PlannedRun] = {}
         problems: dict[str, list[str]] = {}
@@ -55,11 +58,11 @@ class Sweep:
         raise ConfigError(f"{self.folder / RECORD} needs a later pimm. Upgrade it.")
 
     def _check_unchanged(self, name: str) -> None:
-        """Otherwise the table would compare runs that differ in more than the grid says."""
-        now = flatten(self.runs[name].cfg)
-        then = self.started.get(name, {}).get("config", now)
-        changed = [key for key in then | now if then.get(key) != now.get(key) and key not in _MAY_CHANGE]
-        if then == now or not (record := read_record(self.folder / name)).get("step"):
+        """Refuse a changed config. The table would compare runs that differ in more than the grid says."""
+        current = flatten(self.runs[name].cfg)
+        saved = self.started.get(name, {}).get("config", current)
+        changed = [key for key in saved | current if saved.get(key) != current.get(key) and key not in _MAY_CHANGE]
+        if saved == current or not (record := read_record(self.folder / name)).get("step"):
             return
         if changed:
             raise ConfigError(
@@ -70,7 +73,7 @@ class Sweep:
                 raise ConfigError(f"It was started with {key}={earlier}. A sweep's runs can only be made longer.")
 
     def unfinished(self) -> list[str]:
-        def is_finished(name: str, cfg: Any) -> bool:
+        def is_finished(name: str, cfg: Config) -> bool:
             record = read_record(self.folder / name)
             return record.get("status") == "finished" and record.get("length") == [cfg.epoch, cfg.max_iter]
 
@@ -94,23 +97,21 @@ class Sweep:
         """Write `report.html`, and return the lines of a table."""
         begun = [name for name in self.runs if read_record(self.folder / name)]
         runs = dict(zip(begun, read_runs([str(self.folder / name) for name in begun]), strict=True))
-        rows = [point.values | _figures(runs.get(point.name)) for point in self.points]
+        rows = [point.values | _outcome(runs.get(point.name)) for point in self.points]
         columns = list(dict.fromkeys(column for row in rows for column in row))
-        cells = [columns, *([row.get(column, "") for column in columns] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        lines = aligned([columns, *([row.get(column, "") for column in columns] for row in rows)])
         if runs:
             self._write("report.html", render_page(list(runs.values())))
             lines.append(f"The report is {self.folder / 'report.html'}")
         return lines
 
 
-def _figures(run: Run | None) -> dict[str, str]:
+def _outcome(run: Run | None) -> dict[str, str]:
     if run is None:
         return {"status": "not started"}
-    figures = {"status": run.status, "steps": str(run.step)}
+    cells = {"status": run.status, "steps": str(run.step)}
     if loss := run.curves.get("train/loss") or run.curves.get("train_batch/loss"):
-        figures["last loss"] = f"{loss.last.value:.4g}"
+        cells["last loss"] = f"{loss.last.value:.4g}"
     if (best := run.entry("best", "value", kind=float)) is not None:
-        figures[f"best {run.entry('best', 'name', kind=str) or 'metric'}"] = f"{best:.4g}"
-    return figures
+        cells[f"best {run.entry('best', 'name', kind=str) or 'metric'}"] = f"{best:.4g}"
+    return cells

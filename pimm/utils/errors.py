@@ -1,9 +1,12 @@
 """The errors that pimm raises on purpose, and the wording that they share."""
 
 import difflib
+import os
+import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 
@@ -76,6 +79,18 @@ def format_error(error: BaseException) -> str:
     """The traceback, with the error's notes on Python 3.10 too."""
     text = "".join(traceback.format_exception(error)).rstrip()
     return "\n".join([text, *(note for note in getattr(error, "__notes__", ()) if note not in text)])
+
+
+def user_frames(error: BaseException) -> str:
+    """The part of the traceback that lies in the user's own code, and not in pimm or an installed library."""
+    libraries = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+    folders = tuple(os.path.realpath(folder) + os.sep for folder in libraries)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if os.path.isfile(frame.filename) and not os.path.realpath(frame.filename).startswith(folders)
+    ]
+    return "".join(traceback.format_list(frames))
 
 
 def is_expected(error: BaseException) -> bool:

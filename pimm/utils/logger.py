@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from pimm.utils.redaction import redact
@@ -21,6 +21,12 @@ def printable(text: str) -> str:
     if text.isascii() and len(data := text.encode()) == len(data.translate(None, _ASCII_CONTROL)):
         return redact(text)  # The same, several times faster.
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redact(text))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, with its columns padded to one width each."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def stamp(seconds: float) -> str:

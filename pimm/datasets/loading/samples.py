@@ -5,7 +5,7 @@ from typing import Any
 
 from pimm.datasets import tally
 from pimm.datasets.protocol import sample_name
-from pimm.utils.errors import BadFileError, ConfigError, SampleError, format_error, raise_storage_error
+from pimm.utils.errors import BadFileError, ConfigError, SampleError, format_error, raise_storage_error, user_frames
 from pimm.utils.seeding import derive_seed, draws_random, seed_at, seed_host
 
 BAD_SAMPLES = "bad_samples"
@@ -24,7 +24,7 @@ def report_bad_sample(name: str, error: Exception, allowed: int) -> None:
         raise error
     if not allowed:
         raise SampleError(
-            f"Sample {name} failed to load: {type(error).__name__}: {error}\n"
+            f"Sample {name} failed to load: {type(error).__name__}: {error}\n{user_frames(error)}"
             "To go on past such samples in training, set data.max_bad_samples."
         ) from error
     tally.count(BAD_SAMPLES, note=f"Sample {name} failed to load.\n{format_error(error)}")

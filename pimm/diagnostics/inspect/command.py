@@ -14,7 +14,7 @@ from pimm.config.load import load_config, load_run_config, stored_run
 from pimm.config.run_record import read_record
 from pimm.datasets.loading.custom import count_samples
 from pimm.datasets.loading.indexed import TrainLoader
-from pimm.diagnostics.inspect.page import render_step
+from pimm.diagnostics.inspect.page import render_step, worst_first
 from pimm.diagnostics.inspect.rebuild import SeenSample, add_losses, read_to, samples_of
 from pimm.diagnostics.inspect.views import View, view_of
 from pimm.engines.launch import launch
@@ -23,12 +23,14 @@ from pimm.engines.train import Trainer, build_trainer
 from pimm.utils import comm
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import ConfigError, some
-from pimm.utils.fs import AnyPath, as_path, write_atomically
-from pimm.utils.logger import printable, show
+from pimm.utils.fs import AnyPath, as_path
+from pimm.utils.fs.outputs import write_page
+from pimm.utils.logger import aligned, printable, show
 from pimm.utils.records import recording
 
 # One process holds the whole model, and only loads and scores.
 _ALONE = dict(save_path=None, resume=False, overwrite=False, evaluate=False, sync_bn=False, compile=False, num_worker=0)
+_COLUMNS = ("rank", "id", "loss", "size", "file")
 
 
 @dataclass(frozen=True)
@@ -125,20 +127,22 @@ def _file(dataset: Any, index: Any) -> str | None:
     return str(dataset.sample_id(index)) if isinstance(index, int) and hasattr(dataset, "sample_id") else None
 
 
+def _entry(sample: SeenSample, view: View, dataset: Any) -> dict[str, Any]:
+    entry = {
+        "id": sample.id,
+        "file": _file(dataset, sample.id),
+        "size": ", ".join(view.sizes),
+        "rank": sample.rank,
+        "micro_batch": sample.micro_batch,
+    }
+    if sample.loss is not None:
+        entry["loss"] = sample.loss
+    return entry
+
+
 def _report(request: Request, notes: list[str], dataset: Any, samples: list[SeenSample], views: list[View]) -> None:
-    entries: list[dict[str, Any]] = [
-        {"id": sample.id, "file": _file(dataset, sample.id), "size": ", ".join(view.sizes)}
-        | {"rank": sample.rank, "micro_batch": sample.micro_batch}
-        | ({} if sample.loss is None else {"loss": sample.loss})
-        for sample, view in zip(samples, views, strict=True)
-    ]
-    page = render_step(request.source, request.step, notes, list(zip(entries, views, strict=True)))
-    try:
-        write_atomically(request.output, page.encode())
-    except OSError as error:
-        raise ConfigError(
-            f"{request.output} cannot be written: {error.strerror}. Name another with --output."
-        ) from None
+    entries = [_entry(sample, view, dataset) for sample, view in zip(samples, views, strict=True)]
+    write_page(request.output, render_step(request.source, request.step, notes, list(zip(entries, views, strict=True))))
     ids = [name for sample in samples for name in (sample.id if isinstance(sample.id, list) else [sample.id])]
     for line in [f"Step {request.step:,} has {len(ids)} samples.", *_table(entries), *notes]:
         show(line)
@@ -152,12 +156,9 @@ def _report(request: Request, notes: list[str], dataset: Any, samples: list[Seen
 
 
 def _table(entries: list[dict[str, Any]]) -> list[str]:
-    names = [
-        name for name in ("rank", "id", "loss", "size", "file") if any(entry.get(name) is not None for entry in entries)
-    ]
-    rows = [names, *([_cell(entry[name]) for name in names] for entry in entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    names = [name for name in _COLUMNS if any(entry.get(name) is not None for entry in entries)]
+    rows = [[_cell(entry[name]) for name in names] for entry in sorted(entries, key=worst_first)]
+    return aligned([names, *rows])
 
 
 def _cell(value: Any) -> str:

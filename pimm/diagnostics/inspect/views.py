@@ -1,6 +1,7 @@
 """Turns a sample of any kind into what the eye can judge: marked text, pictures, and a line for each other field."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,10 @@ from pimm.utils.images import to_rgb
 from pimm.utils.registry import Registry
 from pimm.writers.media import to_array
 
-_SIDE, _LEAST_SIDE, _MOST_PICTURES, _MOST_VALUES = 300, 96, 8, 8
+_SIDE = 300
+_LEAST_SIDE = 96
+_MOST_PICTURES = 8
+_MOST_VALUES = 8
 _CHANNELS = (1, 3)
 
 #: Functions of (`View`, `ViewedSample`). Each adds what it can show of a sample, and leaves other samples alone.
@@ -57,20 +61,22 @@ def view_of(sample: Any, collate: Any, ignore_index: int = -1, is_collated: bool
             view.sizes.append(f"{name.rpartition('.')[2]}: {count}{frames[0].shape[1]}×{frames[0].shape[0]}")
         view.fields[name] = _described(value)
     if not view.sizes:
-        view.sizes = [f"{name}: {tuple(own.shape)}" for name, own in fields.items() if getattr(own, "ndim", 0)][:3]
+        view.sizes = [f"{name}: {tuple(value.shape)}" for name, value in fields.items() if getattr(value, "ndim", 0)][
+            :3
+        ]
     return view
 
 
 def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves that hold anything, by dotted name."""
     if dataclasses.is_dataclass(value):
-        value = {own.name: getattr(value, own.name) for own in dataclasses.fields(value)}
+        value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
     elif isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
-        for key, own in value.items():
+        for key, inner in value.items():
             if not str(key).startswith("__"):
-                yield from _fields(own, f"{name}.{key}" if name else str(key))
+                yield from _fields(inner, f"{name}.{key}" if name else str(key))
     elif value is not None and 0 not in getattr(value, "shape", ()) and not (isinstance(value, list) and not value):
         yield name or "sample", value
 
@@ -106,7 +112,8 @@ def to_bytes(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    least, most = values.min(), values.max()
+    least = values.min()
+    most = values.max()
     usual = ((low, high) for low, high in ((0, 1), (-1, 1)) if low <= least and most <= high)
     low, high = next(usual, (least, most))
     return ((values - low) / ((high - low) or 1) * 255).round().astype(np.uint8)
@@ -114,7 +121,7 @@ def to_bytes(values: np.ndarray) -> np.ndarray:
 
 def _resized(pixels: np.ndarray) -> np.ndarray:
     image = Image.fromarray(np.ascontiguousarray(pixels))
-    zoom = -(-_LEAST_SIDE // max(image.size))
+    zoom = math.ceil(_LEAST_SIDE / max(image.size))
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
     image.thumbnail((_SIDE, _SIDE))
     return np.asarray(image)
@@ -125,7 +132,8 @@ def _described(value: Any) -> str:
         return f"{value.mode} image, {value.width}×{value.height}"
     if not isinstance(value, np.ndarray | torch.Tensor):
         return str(value)
-    array, kind = to_array(value), f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
+    array = to_array(value)
+    kind = f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
     if array.size <= _MOST_VALUES or array.dtype.kind not in "fiub":
         return f"{kind}: {np.array2string(array.ravel(), precision=4, threshold=_MOST_VALUES, separator=', ')}"
     finite = array[np.isfinite(array)].astype(np.float64)

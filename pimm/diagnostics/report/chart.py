@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pimm.diagnostics.report.curves import Buckets, Curve
-from pimm.diagnostics.report.markup import Markup, colour_of, element, figure_text, swatch
+from pimm.diagnostics.report.markup import Markup, colour_of, element, number_text, swatch
 
-_WIDTH, _HEIGHT = 360, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 346, 8, 168
+_WIDTH = 360
+_HEIGHT = 190
+_LEFT = 50
+_RIGHT = 346
+_TOP = 8
+_BOTTOM = 168
 _LOG_RATIO = 100
 _MOST_DOTS = 40
 
@@ -19,11 +23,14 @@ class Axis:
     """Maps values onto the stretch from `start` to `stop`, and chooses round values to mark."""
 
     def __init__(self, low: float, high: float, start: float, stop: float, is_log: bool = False) -> None:
-        self.start, self.stop, self.is_log = start, stop, is_log
+        self.start = start
+        self.stop = stop
+        self.is_log = is_log
         self.low, self.high = self._scaled(np.array([low, high])).tolist()
         if self.high - self.low <= 1e-9 * abs(self.high) + 1e-300:
             margin = abs(self.high) / 10 if abs(self.high) > 1e-290 else 1
-            self.low, self.high = self.low - margin, self.high + margin
+            self.low = self.low - margin
+            self.high = self.high + margin
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
         return np.log10(values) if self.is_log else values.clip(-1e307, 1e307)
@@ -35,7 +42,9 @@ class Axis:
         """The place and the label of each mark."""
         rough = (self.high - self.low) / 5
         power = 10.0 ** math.floor(math.log10(rough))
-        spacing = max(next(power * m for m in (1, 2, 5, 10) if power * m >= rough), whole or self.is_log)
+        spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        if whole or self.is_log:
+            spacing = max(spacing, 1)
         marks = np.arange(math.ceil(self.low / spacing), math.floor(self.high / spacing) + 1) * spacing
         values = 10.0**marks if self.is_log else marks
         return list(zip(self.place(values).tolist(), map(_tick_text, values.tolist()), strict=True))
@@ -51,14 +60,16 @@ def _tick_text(value: float) -> str:
 
 
 def draw_chart(
-    tag: str, curves: Sequence[tuple[int, str, Curve]], points: int, marks: Mapping[int, Sequence[int]] | None = None
+    tag: str, curves: Sequence[tuple[int, str, Curve]], points: int, spikes: Mapping[int, Sequence[int]]
 ) -> Markup:
-    """`curves` has the number and the name of each run that logged `tag`. Each line has at most `points` points.
+    """One chart, with a line of at most `points` points for each run that logged `tag`.
 
-    `marks` has steps to point at, by the run's number.
+    `curves` has each such run's number and name. `spikes` has steps to point at, by the run's number.
     """
     series = [curve.buckets(points) for _, _, curve in curves]
-    x = Axis(min(0, *(own.first[0] for own in series)), max(own.last[-1] for own in series), _LEFT, _RIGHT)
+    x = Axis(
+        min(0, *(buckets.first[0] for buckets in series)), max(buckets.last[-1] for buckets in series), _LEFT, _RIGHT
+    )
     low = min((curve.lowest.value for _, _, curve in curves if curve.lowest), default=0)
     high = max((curve.highest.value for _, _, curve in curves if curve.highest), default=1)
     y = Axis(low, high, _BOTTOM - 5, _TOP, is_log=low > 0 and "loss" in tag.lower() and high / low >= _LOG_RATIO)
@@ -70,27 +81,27 @@ def draw_chart(
         for at, label in y.ticks()
     ]
     steps = [element("text", label, x=f"{at:.1f}", y=_HEIGHT - 6, text_anchor="middle") for at, label in x.ticks(True)]
-    lines = [_draw(index, own, x, y) for (index, _, _), own in zip(curves, series, strict=True)]
+    lines = [_draw(index, buckets, x, y) for (index, _, _), buckets in zip(curves, series, strict=True)]
     for index, _, _ in curves:
-        if own_marks := (marks or {}).get(index):
-            tips = "".join(f"M{at:.1f},{_TOP}l-3-6h6z" for at in np.unique(x.place(np.array(own_marks)).round()))
+        if spiked := spikes.get(index):
+            tips = "".join(f"M{at:.1f},{_TOP}l-3-6h6z" for at in np.unique(x.place(np.array(spiked)).round()))
             lines.append(element("path", element("title", "spike"), d=tips, class_=f"spike {colour_of(index)}"))
     cursor = element("path", d=f"M0 {_TOP}V{_BOTTOM}", class_="cursor")
     return element(
         "figure",
         element("figcaption", element("bdi", tag), element("small", "log scale") if y.is_log else None),
         element("svg", grid, steps, lines, cursor, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=tag),
-        element("ul", [_legend(*curve, own, x) for curve, own in zip(curves, series, strict=True)]),
+        element("ul", [_legend(*curve, buckets, x) for curve, buckets in zip(curves, series, strict=True)]),
         class_="chart",
         data_tag=tag,
     )
 
 
-def _draw(index: int, own: Buckets, x: Axis, y: Axis) -> Markup:
+def _draw(index: int, buckets: Buckets, x: Axis, y: Axis) -> Markup:
     """The line of the means, a band out to the extremes, and a cross under each bucket with a non-finite value."""
-    across = x.place((own.first + own.last) / 2)
-    mean, low, high = y.place(np.array([own.mean, own.low, own.high]))
-    kept = np.flatnonzero(own.finite)
+    across = x.place((buckets.first + buckets.last) / 2)
+    mean, low, high = y.place(np.array([buckets.mean, buckets.low, buckets.high]))
+    kept = np.flatnonzero(buckets.finite)
     stretches = [part for part in np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1) if len(part)]
 
     def through(rows: np.ndarray, heights: np.ndarray) -> str:
@@ -98,19 +109,19 @@ def _draw(index: int, own: Buckets, x: Axis, y: Axis) -> Markup:
 
     dotted = kept if len(kept) <= _MOST_DOTS else [part[0] for part in stretches if len(part) == 1]
     paths = {
-        "band": [f"M{through(part, high)} {through(part[::-1], low)}Z" for part in stretches if own.rows.max() > 1],
+        "band": [f"M{through(part, high)} {through(part[::-1], low)}Z" for part in stretches if buckets.rows.max() > 1],
         "line": [f"M{through(part, mean)}" for part in stretches],
         "dots": [f"M{across[row]:.1f},{mean[row]:.1f}h0" for row in dotted],
-        "fault": [f"M{at - 3:.1f},{_BOTTOM - 3}l6 6m0-6l-6 6" for at in across[own.finite < own.rows]],
+        "fault": [f"M{at - 3:.1f},{_BOTTOM - 3}l6 6m0-6l-6 6" for at in across[buckets.finite < buckets.rows]],
     }
     drawn = [element("path", d=Markup("".join(parts)), class_=kind) for kind, parts in paths.items() if parts]
     return element("g", drawn, class_=colour_of(index))
 
 
-def _legend(index: int, name: str, curve: Curve, own: Buckets, x: Axis) -> Markup:
+def _legend(index: int, name: str, curve: Curve, buckets: Buckets, x: Axis) -> Markup:
     """The run's last value, which the page's script replaces with the one under the pointer."""
-    places = x.place((own.first + own.last) / 2).round(1).tolist()
-    columns = zip(places, own.first.tolist(), own.last.tolist(), own.mean.tolist(), strict=True)
+    places = x.place((buckets.first + buckets.last) / 2).round(1).tolist()
+    columns = zip(places, buckets.first.tolist(), buckets.last.tolist(), buckets.mean.tolist(), strict=True)
     points = [[at, int(first), int(last), float(f"{mean:.5g}")] for at, first, last, mean in columns]
     written = json.dumps(points, separators=(",", ":")).replace("NaN", "null").replace("Infinity", "1e999")
     fault = f"{curve.nonfinite:,} not finite, from step {curve.first_nonfinite:,}" if curve.nonfinite else None
@@ -118,7 +129,7 @@ def _legend(index: int, name: str, curve: Curve, own: Buckets, x: Axis) -> Marku
         "li",
         swatch(index),
         element("bdi", name),
-        element("output", figure_text(curve.last.value)),
+        element("output", number_text(curve.last.value)),
         fault and element("em", fault),
         data_points=Markup(written),
     )

@@ -55,9 +55,8 @@ class Curve:
         if (end := Point(int(steps[-1]), float(values[-1]))).step >= self.last.step:
             self.last = end
         if is_finite.any():
-            low, high = (
-                Point(int(steps[at]), float(values[at])) for at in (np.nanargmin(values), np.nanargmax(values))
-            )
+            low = Point(int(steps[np.nanargmin(values)]), float(np.nanmin(values)))
+            high = Point(int(steps[np.nanargmax(values)]), float(np.nanmax(values)))
             self.lowest = min(self.lowest or low, low, key=lambda point: (point.value, point.step))
             self.highest = min(self.highest or high, high, key=lambda point: (-point.value, point.step))
         if len(bad := steps[~is_finite]):
@@ -80,10 +79,12 @@ class Curve:
         starts = np.flatnonzero(is_start)
         finite = np.add.reduceat(held.finite, starts)
         shares = held.finite / np.maximum(finite, 1)[np.cumsum(is_start) - 1]
-        low, high = np.fmin.reduceat(held.low, starts), np.fmax.reduceat(held.high, starts)
+        low = np.fmin.reduceat(held.low, starts)
+        high = np.fmax.reduceat(held.high, starts)
         with np.errstate(over="ignore"):
             mean = np.add.reduceat(np.nan_to_num(held.mean) * shares, starts).clip(low, high)
-        last, rows = np.maximum.reduceat(held.last, starts), np.add.reduceat(held.rows, starts)
+        last = np.maximum.reduceat(held.last, starts)
+        rows = np.add.reduceat(held.rows, starts)
         return Buckets(held.first[starts], last, rows, finite, mean, low, high)
 
 
@@ -99,7 +100,8 @@ class Metrics:
 
 def read_metrics(path: AnyPath) -> Metrics:
     """The file as it stands at the call. A run may go on writing to it."""
-    metrics, done = Metrics(), 0
+    metrics = Metrics()
+    done = 0
     with open_file(path) as file:
         left = file_size(path)
         while left > 0 and (lines := file.readlines(max(_CHUNK_BYTES, _BYTES_A_TAG * len(metrics.curves)))):

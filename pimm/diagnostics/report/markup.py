@@ -6,12 +6,12 @@ import html
 import math
 from collections.abc import Iterable
 from importlib.resources import files
-from typing import Any
+from typing import TypeAlias
 
 import pimm
 from pimm.utils.logger import printable
 
-_VOID = ("meta", "img", "input")
+_VOID = ("meta", "link", "img", "input")
 _COLOURS = 8
 
 
@@ -19,17 +19,23 @@ class Markup(str):
     """HTML that is already safe."""
 
 
-def element(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """Children may be nested in lists, and None is left out. `class_` and `data_x` become `class` and `data-x`."""
+#: What an element may hold. Lists may be nested, and None is left out.
+Content: TypeAlias = "str | float | Iterable[Content] | None"
+
+
+def element(name: str, /, *children: Content, **attributes: Content) -> Markup:
+    """One HTML element. The attributes `class_` and `data_x` become `class` and `data-x`."""
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_render(value)}"'
         for key, value in attributes.items()
         if value is not None
     )
-    return Markup(f"<{name}{written}>" + ("" if name in _VOID else f"{_render(children)}</{name}>"))
+    if name in _VOID:
+        return Markup(f"<{name}{written}>")
+    return Markup(f"<{name}{written}>{_render(children)}</{name}>")
 
 
-def _render(value: Any) -> str:
+def _render(value: Content) -> str:
     if isinstance(value, Markup):
         return value
     if isinstance(value, Iterable) and not isinstance(value, str):
@@ -37,9 +43,10 @@ def _render(value: Any) -> str:
     return "" if value is None else html.escape(printable(str(value)))
 
 
-def document(title: str, body: Any, script_file: str | None = None) -> str:
+def document(title: str, body: Content, script_file: str | None = None) -> str:
     """A whole page. It loads nothing, and its policy forbids the browser to."""
-    policy, script = "default-src 'none'; img-src data:; style-src 'unsafe-inline'", None
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    script = None
     if script_file is not None:
         code = _resource(script_file)
         policy += f"; script-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
@@ -49,6 +56,7 @@ def document(title: str, body: Any, script_file: str | None = None) -> str:
         element("meta", http_equiv="Content-Security-Policy", content=policy),
         element("meta", name="viewport", content="width=device-width, initial-scale=1"),
         element("meta", name="generator", content=f"pimm {pimm.__version__}"),
+        element("link", rel="icon", href="data:,"),  # Or the browser asks the server for one.
         element("title", title),
         element("style", _resource("page.css")),
     ]
@@ -73,7 +81,7 @@ def swatch(index: int) -> Markup:
     return element("i", class_=f"swatch {colour_of(index)}")
 
 
-def figure_text(value: float) -> str:
+def number_text(value: float) -> str:
     """Four significant digits, and whole numbers in full."""
     if not math.isfinite(value):
         return "not finite"

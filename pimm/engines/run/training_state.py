@@ -60,6 +60,9 @@ class ModelState:
             set_training_modes(module, {name: name not in in_eval_mode for name, _ in module.named_modules()})
 
 
+_MOST_MEMBERS = 10_000
+
+
 def optimization_state(trainable: Trainable, module: nn.Module) -> State:
     return {
         "optimizer": trainable.optimizer.state_dict(),
@@ -132,10 +135,11 @@ def _further_parts(attributes: Mapping[str, Any], module: nn.Module) -> Iterator
 
 
 def _with_members(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The attributes, with a dict or a list replaced by its members. A long one holds data, and is not searched."""
     for name, value in attributes.items():
-        if type(value) is dict:
+        if type(value) is dict and len(value) <= _MOST_MEMBERS:
             yield from ((f"{name}.{key}", member) for key, member in value.items())
-        elif type(value) in (list, tuple) and name != "hooks":
+        elif type(value) in (list, tuple) and len(value) <= _MOST_MEMBERS and name != "hooks":
             yield from ((f"{name}.{index}", member) for index, member in enumerate(value))
         else:
             yield name, value

@@ -92,6 +92,16 @@ def check_page(path: Path, overwrite: bool) -> None:
                 )
 
 
+def write_page(path: Path, page: str) -> int:
+    """Write an HTML page, and return its size in bytes."""
+    data = page.encode()
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}. Name another file with --output.") from None
+    return len(data)
+
+
 def _appearance(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]
