@@ -16,7 +16,7 @@ _USUAL_MOMENTUM = (0.85, 0.95)
 
 
 class ConstantRate:
-    """Stands in for `scheduler=None`. It leaves the rates alone, so a hook may set them."""
+    """The scheduler of `scheduler=None`. It leaves the learning rates alone, so a hook may set them."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -47,7 +47,10 @@ class _Factor(lr_scheduler.LRScheduler):
 
 @SCHEDULERS.register_module()
 class MultiStepWithWarmupLR(_Factor):
-    """`MultiStepLR` after a linear ramp from `warmup_scale` over the first `warmup_rate` of the run."""
+    """Multiplies the learning rate by `gamma` at each of the `milestones`, after a linear warm-up.
+
+    The milestones and `warmup_rate` are fractions of the run. The warm-up starts at `warmup_scale` times the rate.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class MultiStepWithWarmupLR(_Factor):
 
 @SCHEDULERS.register_module()
 class MultiStepLR(MultiStepWithWarmupLR):
-    """Multiplies the learning rate by `gamma` at each milestone, a fraction of the run."""
+    """Multiplies the learning rate by `gamma` at each of the `milestones`, which are fractions of the run."""
 
     def __init__(self, optimizer: Optimizer, milestones: Sequence[float], total_steps: int, gamma: float = 0.1) -> None:
         super().__init__(optimizer, milestones, total_steps, gamma, warmup_rate=0)
@@ -82,7 +85,7 @@ class MultiStepLR(MultiStepWithWarmupLR):
 
 @SCHEDULERS.register_module()
 class PolyLR(_Factor):
-    """(1 - step / (total_steps + 1)) ** power."""
+    """The learning rate times (1 - step / (steps + 1)) ** `power`."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, power: float = 0.9) -> None:
         self.total_steps = total_steps
@@ -95,7 +98,7 @@ class PolyLR(_Factor):
 
 @SCHEDULERS.register_module()
 class ExpLR(_Factor):
-    """gamma ** (step / total_steps)."""
+    """The learning rate times `gamma` ** (step / steps)."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, gamma: float = 0.9) -> None:
         self.total_steps = total_steps
@@ -181,10 +184,15 @@ class CosineAnnealingLR(lr_scheduler.CosineAnnealingLR):
 class OneCycleLR(lr_scheduler.OneCycleLR):
     """torch's one-cycle policy (arXiv 1708.07120): the learning rate rises to `max_lr`, and then falls.
 
-    max_lr: The peak of the first group. The others keep their ratio to it. A list gives each group's peak.
-    pct_start: The share of the run that rises or, above 1, a number of steps.
-    cycle_momentum: True moves the momentum (Adam's first beta) from `max_momentum` to `base_momentum` and back.
-        None does so unless the optimizer's momentum lies outside that range, and so was chosen on purpose.
+    Args:
+        max_lr: The peak of the first group. The others keep their ratio to it. A list gives each group's peak.
+        pct_start: The share of the run that rises or, above 1, a number of steps.
+        anneal_strategy: "cos" or "linear".
+        cycle_momentum: True moves the momentum (Adam's first beta) from `max_momentum` to `base_momentum` and back.
+            None does so unless the optimizer's momentum lies outside that range, and so was chosen on purpose.
+        div_factor: The peak over the first rate.
+        final_div_factor: The first rate over the last.
+        three_phase: Falls to the first rate as fast as it rose, and only then to the last.
     """
 
     def __init__(

@@ -53,7 +53,8 @@ class ForeignTrainer:
         if not trainer.start_iter:
             return trainer.start_epoch
         start = _StartEpoch(trainer.start_epoch)
-        start.steps_a_round, start.steps_done = len(trainer.train_loader), trainer.start_iter
+        start.steps_a_round = len(trainer.train_loader)
+        start.steps_done = trainer.start_iter
         return start
 
     @property

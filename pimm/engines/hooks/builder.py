@@ -93,7 +93,7 @@ def _phase_meant(method: str) -> str | None:
     words = method.split("_")
     if words[0] not in ("on", "before", "after"):
         return None
-    moment = next((ours for theirs, ours in _MOMENTS.items() if theirs in words), None)
-    unit = next((ours for theirs, ours in _UNITS.items() if theirs in words), None)
+    moment = next((moment for word, moment in _MOMENTS.items() if word in words), None)
+    unit = next((unit for word, unit in _UNITS.items() if word in words), None)
     phase = f"{moment}_{unit}"
     return phase if phase in PHASES else None

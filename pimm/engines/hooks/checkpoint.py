@@ -8,7 +8,13 @@ from pimm.utils.errors import ConfigError
 
 @HOOKS.register_module()
 class CheckpointLoader(HookBase):
-    """Rewrites the keys of `weight`: the first `keywords` in each, read as if it began with `module.`, is replaced."""
+    """Rewrites the keys of `weight` before they are loaded.
+
+    Args:
+        keywords: The text to replace, once in each key. A key is read as if it began with `module.`.
+        replacement: What takes its place. None leaves the keys alone.
+        strict: True demands that all keys match, in both directions.
+    """
 
     draws_random = False
 
@@ -23,7 +29,15 @@ class CheckpointLoader(HookBase):
 
 @HOOKS.register_module()
 class CheckpointSaver(HookBase):
-    """Saves after each round and at the intervals given, keeps the best, and keeps every `save_freq`-th round."""
+    """Says when to save checkpoints: after each round, and at these intervals. The best one is always kept.
+
+    Args:
+        save_freq: Keeps every so-manyth round for good, as `epoch_<N>.pth`.
+        every_n_steps: Also saves at this interval of steps.
+        every_n_minutes: Also saves at this interval of time.
+        keep_last: How many of the newest saves stay.
+        evaluator_every_n_steps: The particle-imaging-models toolkit's name for `every_n_steps`.
+    """
 
     draws_random = False
 
@@ -35,7 +49,7 @@ class CheckpointSaver(HookBase):
         keep_last: int = 2,
         evaluator_every_n_steps: int | None = None,
     ) -> None:
-        if evaluator_every_n_steps:  # The particle-imaging-models toolkit's name for it.
+        if evaluator_every_n_steps:
             if every_n_steps not in (None, evaluator_every_n_steps):
                 raise ConfigError("every_n_steps and evaluator_every_n_steps are synonyms. Set one of them only.")
             every_n_steps = evaluator_every_n_steps

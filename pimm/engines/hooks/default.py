@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pimm.config import Config
     from pimm.engines.train import Trainer
 
 PHASES = (
@@ -47,7 +48,7 @@ class HookBase:
     #: False if the hook's `after_backward` may be left out, as by a `run_step` that never calls it.
     needs_after_backward: bool = True
 
-    def modify_config(self, cfg: Any) -> None:
+    def modify_config(self, cfg: "Config") -> None:
         """Edit the config before anything is built. May run again on its own output."""
 
     def check_setup(self) -> None:

@@ -34,10 +34,14 @@ class _Slot(NamedTuple):
 
 @HOOKS.register_module()
 class ModelEMA(HookBase):
-    """Keeps a float32 average of the weights: with a constant `decay`, or a power average of `relative_width`.
+    """Keeps a float32 moving average of the weights, for evaluators with `is_ema` and for `--ema`.
 
-    The default is the power average of width 0.1, which suits a run of any length. Tied weights are averaged once.
-    Frozen weights cost nothing until they first train. Floating buffers are averaged, and the others stay live.
+    Tied weights are averaged once. Frozen weights cost nothing until they first train. Floating buffers are averaged,
+    and the others stay live.
+
+    Args:
+        decay: A constant decay, such as 0.9999.
+        relative_width: In its place, the width of a power average. The default, 0.1, suits a run of any length.
     """
 
     draws_random = False
@@ -95,9 +99,13 @@ class ModelEMA(HookBase):
         """Start the average of each weight that has begun to train, from the value that it had while frozen."""
         if any(slot.table[slot.key].requires_grad for slot in self._frozen):
             self.trainer.parallel.reshard()
-            frozen, self._frozen = self._frozen, []
+            frozen = self._frozen
+            self._frozen = []
             for slot in frozen:
-                (self._track if slot.table[slot.key].requires_grad else self._frozen.append)(slot)
+                if slot.table[slot.key].requires_grad:
+                    self._track(slot)
+                else:
+                    self._frozen.append(slot)
 
     def _track(self, slot: _Slot) -> None:
         tensor = slot.table[slot.key].detach()
@@ -155,9 +163,12 @@ class ModelEMA(HookBase):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start()
         self.trainer.parallel.reshard()
-        saved, slots = state["ema_state_dict"], self._slots + self._frozen
+        saved = state["ema_state_dict"]
+        slots = self._slots + self._frozen
         self.updates = state["updates"]
-        self._slots, self._averages, self._frozen = [], [], []
+        self._slots = []
+        self._averages = []
+        self._frozen = []
         for slot in slots:
             if slot.names[0] not in saved and isinstance(slot.table[slot.key], nn.Parameter):
                 self._frozen.append(slot)

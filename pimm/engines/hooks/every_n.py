@@ -52,12 +52,8 @@ class EveryN(HookBase):
 
     def after_epoch(self) -> None:
         trainer = self.trainer
-        if (
-            self.evaluates
-            and self.every_n
-            and trainer.progress.is_last_round()
-            and not self.is_due(trainer.global_step)
-        ):
+        is_final_validation = self.evaluates and self.every_n and trainer.progress.is_last_round()
+        if is_final_validation and not self.is_due(trainer.global_step):
             self._fire()
 
     def rehearse(self) -> None:

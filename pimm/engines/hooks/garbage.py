@@ -25,7 +25,13 @@ if hasattr(os, "register_at_fork"):
 
 @HOOKS.register_module()
 class GarbageHandler(HookBase):
-    """Collects garbage every `interval` steps, so that all ranks pause together and not each at its own moment."""
+    """Collects garbage on a schedule, so that all ranks pause together.
+
+    Args:
+        interval: The steps between two collections.
+        disable_auto: Turns Python's own collection off during training.
+        empty_cache: Also frees the CUDA cache.
+    """
 
     draws_random = False
 

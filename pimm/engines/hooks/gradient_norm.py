@@ -10,9 +10,13 @@ from pimm.utils.errors import ConfigError
 
 @HOOKS.register_module()
 class GradientNormLogger(HookBase):
-    """Logs `<prefix>/total`, the norm of the whole step's gradient before clipping.
+    """Logs `grad_norm/total`, the norm of the whole step's gradient before clipping.
 
-    `log_per_layer` adds `<prefix>/layers/<name>` for each parameter.
+    Args:
+        norm_type: The p of the norm. `float("inf")` is the largest entry.
+        log_per_layer: Adds `grad_norm/layers/<name>` for each parameter.
+        log_frequency: The steps between two values.
+        prefix: Takes the place of `grad_norm` in the tags.
     """
 
     draws_random = False

@@ -1,4 +1,4 @@
-"""The hooks that time steps, write their figures and name the run."""
+"""The hooks that time steps, log their metrics and name the run."""
 
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -42,17 +42,21 @@ def model_output_scalar_value(outputs: Mapping[str, Any], key: str) -> float | N
 
 
 @lru_cache(maxsize=256)
-def _columns(keys: tuple[str, ...]) -> list[tuple[str, str, str]]:
-    """(key in the outputs, name, tag) of what to log if it is one number. `total_loss` takes the place of `loss`."""
-    key_of = {str(key): key for key in keys if key != "loss_count"}
-    if "total_loss" in key_of:
-        key_of["loss"] = key_of.pop("total_loss")
-    return [(key, name, f"train_batch/{name}") for name, key in key_of.items()]
+def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
+    """The outputs to log, if they are one number. `total_loss` takes the place of `loss`."""
+    by_name = {str(key): key for key in keys if key != "loss_count"}
+    if "total_loss" in by_name:
+        by_name["loss"] = by_name.pop("total_loss")
+    return by_name
 
 
 @HOOKS.register_module()
 class IterationTimer(HookBase):
-    """Times loading and the whole step, and estimates the time left. The first `warmup_iter` steps skew no average."""
+    """Times loading and the whole step, and estimates the time left.
+
+    Args:
+        warmup_iter: So many of a job's first steps count in no mean.
+    """
 
     draws_random = False
 
@@ -64,33 +68,43 @@ class IterationTimer(HookBase):
         self._seconds = 0.0
 
     def before_step(self) -> None:
-        self.trainer.storage.histories()["data_time"].update(
-            self.trainer.data_time, int(self._steps >= self.warmup_iter)
-        )
+        is_counted = self._steps >= self.warmup_iter
+        self.trainer.storage.put_scalar("data_time", self.trainer.data_time, int(is_counted))
 
     def after_step(self) -> None:
         trainer = self.trainer
-        data_time, batch_time = trainer.data_time, perf_counter() - trainer.step_started
+        batch_time = perf_counter() - trainer.step_started
+        is_counted = self._steps >= self.warmup_iter
         self._steps += 1
-        counts = int(self._steps > self.warmup_iter)
         histories = trainer.storage.histories()
-        data, batch = histories["data_time"], histories["batch_time"]
-        batch.update(batch_time, counts)
-        self._seconds += batch_time * counts
-        if counts:
-            data_mean, batch_mean, pace = data.avg, batch.avg, self._seconds / (self._steps - self.warmup_iter)
-        else:
-            data_mean, batch_mean, pace = data_time, batch_time, batch_time
-        total = trainer.total_steps
-        remain = "--:--:--" if total is None else clock_text(int(max(total - trainer.global_step, 0) * pace))
+        histories["batch_time"].update(batch_time, int(is_counted))
+        data_mean = trainer.data_time
+        batch_mean = pace = batch_time
+        if is_counted:
+            self._seconds += batch_time
+            data_mean = histories["data_time"].avg
+            batch_mean = histories["batch_time"].avg
+            pace = self._seconds / (self._steps - self.warmup_iter)
         trainer.comm_info["iter_info"] += (
-            f"Data {data_time:.3f} ({data_mean:.3f}) Batch {batch_time:.3f} ({batch_mean:.3f}) Remain {remain} "
+            f"Data {trainer.data_time:.3f} ({data_mean:.3f}) Batch {batch_time:.3f} ({batch_mean:.3f}) "
+            f"Remain {self._time_left(pace)} "
         )
+
+    def _time_left(self, seconds_a_step: float) -> str:
+        total = self.trainer.total_steps
+        if total is None:
+            return "--:--:--"
+        return clock_text(int(max(total - self.trainer.global_step, 0) * seconds_a_step))
 
 
 @HOOKS.register_module()
 class InformationWriter(HookBase):
-    """Logs the model's scalar outputs and the rate every `log_frequency` steps, and their means after each round."""
+    """Logs the model's one-element outputs and the learning rate, and the outputs' means after each round.
+
+    Args:
+        log_frequency: The steps between two rows. The means still cover every step.
+        step_offset: Shifts these tags along TensorBoard's axis.
+    """
 
     draws_random = False
     shared_state = True
@@ -104,20 +118,29 @@ class InformationWriter(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        info, result, histories = trainer.comm_info, trainer.step_result, trainer.storage.histories()
-        outputs, values = info.get("model_output_dict") or {}, {}
-        for key, name, tag in _columns(tuple(outputs)):
-            if is_scalar(value := outputs[key]):
-                if name not in self._tags:
-                    self._add(name)
-                histories[name].update(value, 0 if result.is_faulty else result.weight)
-                values[tag] = value
+        result = trainer.step_result
+        values = self._scalars(trainer.comm_info.get("model_output_dict") or {})
+        weight_in_mean = 0 if result.is_faulty else result.weight
+        for name, value in values.items():
+            trainer.storage.put_scalar(name, value, weight_in_mean)
         if trainer.global_step % self.log_frequency == 0:
-            trainer.log(values, result.weight)
+            trainer.log({self._tags[name]: value for name, value in values.items()}, result.weight)
             trainer.log({"params/lr": trainer.lr})
-            trainer.log_line(self._render)
-            rounds, steps = trainer.max_epoch or "?", info["iter_per_epoch"] or "?"
-            info["iter_info"] = f"Train: [{trainer.epoch + 1}/{rounds}][{info['iter'] + 1}/{steps}] {info['iter_info']}"
+            self._write_line()
+
+    def _scalars(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        values = {name: outputs[key] for name, key in _keys_by_name(tuple(outputs)).items() if is_scalar(outputs[key])}
+        for name in values:
+            if name not in self._tags:
+                self._add(name)
+        return values
+
+    def _write_line(self) -> None:
+        trainer = self.trainer
+        info = trainer.comm_info
+        place = f"[{trainer.epoch + 1}/{trainer.max_epoch or '?'}][{info['iter'] + 1}/{info['iter_per_epoch'] or '?'}]"
+        info["iter_info"] = f"Train: {place} {info['iter_info']}"
+        trainer.log_line(self._render)
 
     def _add(self, name: str) -> None:
         self._tags = {**self._tags, name: f"train_batch/{name}"}  # Replaced, since the writer's thread reads it.
@@ -131,7 +154,8 @@ class InformationWriter(HookBase):
         return f"{text}Lr: {_learning_rate_text(values['params/lr'])}"
 
     def after_epoch(self) -> None:
-        trainer, histories = self.trainer, self.trainer.storage.histories()
+        trainer = self.trainer
+        histories = self.trainer.storage.histories()
         for name in self._tags:
             if name in histories and histories[name].count:
                 trainer.log({f"train/{name}": histories[name].avg}, histories[name].count)
@@ -153,17 +177,23 @@ def short_number(value: float) -> str:
     """1500 is `1.5K`, 999999 is `1M` and 2e9 is `2B`. Numbers below a thousand stay as they are."""
     if not 1000 <= abs(value) < 1e15:
         return repr(value)
-    scale, suffix = next(
-        (s, letter)
-        for s, letter in zip((1e3, 1e6, 1e9, 1e12), "KMBT", strict=True)
-        if abs(round(value / s, 1)) < 1000 or letter == "T"
-    )
-    return f"{round(value / scale, 1):g}{suffix}"
+    for suffix in "KMBT":
+        value /= 1000
+        if abs(round(value, 1)) < 1000:
+            return f"{round(value, 1):g}{suffix}"
+    return f"{round(value, 1):g}T"
 
 
 @HOOKS.register_module()
 class WandbNamer(HookBase):
-    """Joins the values at dotted `keys`, and then `extra`, into `wandb_run_name`, unless the command line set that."""
+    """Names the W&B run after values of the config, unless the command line sets `wandb_run_name`.
+
+    Args:
+        keys: Dotted keys of the config, such as "model.type".
+        sep: What joins the values.
+        format_numbers: Writes 1500 as 1.5K.
+        extra: Further words, for the end.
+    """
 
     draws_random = False
 
@@ -198,10 +228,18 @@ class WandbNamer(HookBase):
 
 def _look_up(node: Any, key: str) -> Any:
     for part in key.split("."):
-        node = vars(node) if isinstance(node, SimpleNamespace | Namespace) else node
-        pairs = enumerate(node) if isinstance(node, list | tuple) else node.items() if isinstance(node, dict) else ()
-        children = {str(name): child for name, child in pairs}
+        children = _children_of(node)
         if part not in children:
             raise ConfigError(f"the config has no key {key!r}.{suggest(part, children)}")
         node = children[part]
     return node
+
+
+def _children_of(node: Any) -> dict[str, Any]:
+    if isinstance(node, SimpleNamespace | Namespace):
+        return vars(node)
+    if isinstance(node, list | tuple):
+        return {str(index): child for index, child in enumerate(node)}
+    if isinstance(node, dict):
+        return {str(name): child for name, child in node.items()}
+    return {}

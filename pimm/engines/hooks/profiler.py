@@ -20,10 +20,15 @@ _COLUMNS = ["count"] + [
 
 @HOOKS.register_module()
 class RuntimeProfiler(HookBase):
-    """Runs torch's profiler over the step after `warm_up` steps, on rank 0.
+    """Runs torch's profiler over one of the run's own steps, on rank 0, and writes `profile_trace.json`.
 
-    It logs a table each for the forward and the backward pass, and writes `<save_path>/profile_trace.json`. The step is
-    one of the run's own, so training does not change. `interrupt` ends the run after it.
+    Args:
+        forward: Logs a table of the forward pass.
+        backward: Logs a table of the backward pass.
+        interrupt: Ends the run normally after that step.
+        warm_up: The steps before it.
+        sort_by: A column of the profiler, such as "self_cpu_time_total". None is the total time.
+        row_limit: The rows of each table.
     """
 
     draws_random = False
@@ -76,7 +81,8 @@ class RuntimeProfiler(HookBase):
             self.trainer.request_stop("RuntimeProfiler has its profile, and interrupt=True")
 
     def close(self) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler is not None:
             profiler.stop()
 

@@ -11,7 +11,12 @@ _GIB = 2**30
 
 @HOOKS.register_module()
 class ResourceUtilizationLogger(HookBase):
-    """Logs the CPU and memory use of the rank's process and of its machine, and on CUDA the GPU's memory."""
+    """Logs the CPU and memory use of the process and its machine, and the GPU's memory.
+
+    Args:
+        log_frequency: The steps between two measurements.
+        prefix: The first part of the tags.
+    """
 
     draws_random = False
 
@@ -24,7 +29,8 @@ class ResourceUtilizationLogger(HookBase):
     def before_train(self) -> None:
         import psutil
 
-        self._psutil, self._process = psutil, psutil.Process()
+        self._psutil = psutil
+        self._process = psutil.Process()
         self._measure()  # CPU use is counted from the call before.
 
     def after_step(self) -> None:

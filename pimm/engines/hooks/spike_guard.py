@@ -18,11 +18,16 @@ _LEAST_DEVIATION = 0.1  # Of the median, so that a ripple on a very smooth curve
 
 @HOOKS.register_module()
 class SpikeGuard(HookBase):
-    """Notes steps whose loss or gradient norm is far above its recent level, and with `skip` leaves them out.
+    """Notes steps whose loss or gradient norm is far above its recent level, as `spike/loss` or `spike/grad_norm`.
 
-    Far is `threshold` standard deviations above the median of the last `window` steps. The deviation is estimated from
-    the median absolute deviation, which earlier spikes do not inflate. Nothing is judged until `warmup` steps are
-    known. Spikes enter the window too, so a lasting change of level is soon accepted.
+    The level is the median. The deviation is estimated from the median absolute deviation, and is at least a tenth of
+    the level. Spikes enter the window too, so a lasting change is soon accepted. It reads the device at each step.
+
+    Args:
+        threshold: The standard deviations above the level that make a spike.
+        window: The number of recent steps.
+        warmup: Nothing is judged until so many steps are known.
+        skip: True leaves such a step's update out.
     """
 
     draws_random = False

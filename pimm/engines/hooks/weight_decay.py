@@ -66,9 +66,16 @@ class WeightDecayScheduler(HookBase):
 
 @HOOKS.register_module()
 class WeightDecayExclusion(HookBase):
-    """No decay for biases, norm layers, parameters with "gamma" or "token" in their name, and other vectors.
+    """Takes weight decay off biases, norm layers and other vectors.
 
     They move to new groups after the existing ones, and keep the learning-rate schedule of the group that they left.
+
+    Args:
+        exclude_bias_from_wd: Parameters whose name ends in "bias".
+        exclude_norm_from_wd: Those of norm layers, and those with "norm" in their name.
+        exclude_gamma_from_wd: Those with "gamma" in their name.
+        exclude_token_from_wd: Those with "token" in their name.
+        exclude_ndim_1_from_wd: Those with at most one dimension.
     """
 
     draws_random = False
