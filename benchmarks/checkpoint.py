@@ -29,7 +29,7 @@ class Race(HookBase):
 
     def save(self):
         started = time.perf_counter()
-        self.trainer.checkpointer.save(self.trainer.facts, ["model_best"], log_marks=self.trainer.logs.mark())
+        self.trainer.checkpointer.save(["model_best"])
         stall = time.perf_counter() - started
         self.trainer.wait_for_checkpoints()
         return stall

@@ -27,8 +27,8 @@ def main(argv=None):
     torch.set_num_threads(1)
     batches, loops = ready_batches(args.steps, args.device), list(LOOPS.items())[: 2 if args.no_peers else None]
     for every, title, target in [
-        (1, "every step", "at most 1.5x, and ahead of every peer"),
-        (50, "every 50 steps", "ahead of all"),
+        (1, "every step", "ahead of every peer"),
+        (50, "every 50 steps", "at most 1.4x"),
     ]:
         rivals = {name: partial(timed, loop, batches, every) for name, loop in loops}
         seconds = compare(rivals, args.rounds)

@@ -134,7 +134,7 @@ class Stalls(HookBase):
         trainer = self.trainer
         for _ in range(self.rounds + 1):
             started = time.perf_counter()
-            trainer.checkpointer.save(trainer.facts, log_marks=trainer.logs.mark())
+            trainer.checkpointer.save()
             self.seconds.append(time.perf_counter() - started)
             trainer.checkpointer.saver._join()
         del self.seconds[0]  # That one took its memory.

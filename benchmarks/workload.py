@@ -21,6 +21,8 @@ class MLP(nn.Module):
 class Tensors(torch.utils.data.Dataset):
     """Rows of two tensors in memory. `size` may exceed their length, and `delay` is slept per batch."""
 
+    draws_random = False
+
     def __init__(self, size=6400, delay=0.0):
         generator = torch.Generator().manual_seed(0)
         self.x, self.y = torch.randn(6400, 32, generator=generator), torch.randint(10, (6400,), generator=generator)

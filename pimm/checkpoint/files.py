@@ -21,8 +21,8 @@ from pimm.utils.fs import AnyPath, open_file
 from pimm.utils.pickles import numpy_globals
 from pimm.utils.torch_compat import safe_globals
 
-_SEAL = b"pimm-crc32:"
-_SEAL_SIZE = len(_SEAL) + 8
+_CHECKSUM_PREFIX = b"pimm-crc32:"
+_COMMENT_SIZE = len(_CHECKSUM_PREFIX) + 8
 
 
 def checksum(file: BinaryIO, size: int) -> int:
@@ -30,7 +30,8 @@ def checksum(file: BinaryIO, size: int) -> int:
     file.seek(0)
     crc = 0
     while size > 0 and (chunk := file.read(min(size, 2**22))):
-        crc, size = zlib.crc32(chunk, crc), size - len(chunk)
+        crc = zlib.crc32(chunk, crc)
+        size = size - len(chunk)
     return crc
 
 
@@ -42,22 +43,22 @@ def write_file(path: Path, content: Any) -> None:
         except RuntimeError as error:  # torch hides a full disk behind an error about its archive.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         file.seek(-2, os.SEEK_END)  # The archive ends with the length of its comment.
-        file.write(struct.pack("<H", _SEAL_SIZE))
+        file.write(struct.pack("<H", _COMMENT_SIZE))
         crc = checksum(file, file.tell())
-        file.write(_SEAL + b"%08x" % crc)
+        file.write(_CHECKSUM_PREFIX + b"%08x" % crc)
         file.flush()
         os.fsync(file.fileno())
 
 
-def seal_of(path: AnyPath) -> bytes | None:
+def stored_checksum(path: AnyPath) -> bytes | None:
     """The checksum that the file claims, which also tells two checkpoints apart. None if it has none."""
     try:
         with open_file(path) as file:
-            file.seek(-_SEAL_SIZE, os.SEEK_END)
+            file.seek(-_COMMENT_SIZE, os.SEEK_END)
             tail = file.read()
     except OSError:
         return None
-    return tail.removeprefix(_SEAL) if tail.startswith(_SEAL) else None
+    return tail.removeprefix(_CHECKSUM_PREFIX) if tail.startswith(_CHECKSUM_PREFIX) else None
 
 
 def verify_file(path: AnyPath) -> None:
@@ -67,8 +68,8 @@ def verify_file(path: AnyPath) -> None:
             size = file.seek(0, os.SEEK_END)
             if size == 0:
                 raise ValueError("it is empty")
-            if (seal := seal_of(path)) is not None:
-                if b"%08x" % checksum(file, size - _SEAL_SIZE) != seal:
+            if (stored := stored_checksum(path)) is not None:
+                if b"%08x" % checksum(file, size - _COMMENT_SIZE) != stored:
                     raise ValueError("its checksum does not match")
                 return
             file.seek(0)

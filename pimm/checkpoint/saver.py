@@ -83,7 +83,8 @@ class Saver:
     def check(self) -> None:
         """Raise the error of a save that has failed."""
         if self._error is not None:
-            error, self._error = self._error, None
+            error = self._error
+            self._error = None
             raise error
 
     def _join(self) -> None:

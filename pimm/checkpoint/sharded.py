@@ -52,11 +52,15 @@ def write_folder(folder: Path, content: dict[str, Any], shards: dict[str, Any], 
         dcp.save(shards, storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), process_group=group)
     except dcp.CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from None
-    own = [*folder.glob(f"__{rank}_*.distcp"), *([folder / ".metadata"] if rank == 0 else [])]
-    gathered: list[Any] | None = [None] * dist.get_world_size() if rank == 0 else None
-    dist.gather_object({path.name: _checksum(path) for path in own}, gathered, group=group)
+    written = list(folder.glob(f"__{rank}_*.distcp"))
+    gathered: list[Any] | None = None
+    if rank == 0:
+        written.append(folder / ".metadata")
+        gathered = [None] * dist.get_world_size()
+    dist.gather_object({path.name: _checksum(path) for path in written}, gathered, group=group)
     if gathered is not None:
-        write_file(folder / STATE_FILE, content | {"files": {k: v for part in gathered for k, v in part.items()}})
+        checksums = {name: value for part in gathered for name, value in part.items()}
+        write_file(folder / STATE_FILE, content | {"files": checksums})
         sync_folder(folder)
 
 
@@ -100,10 +104,11 @@ class Target(NamedTuple):
         first: Any = next(filter(is_sharded_tensor, module.parameters()), None)
         if first is None:
             return None
-        live = {name: own for name, own in module.state_dict().items() if is_sharded_tensor(own) and name in weights}
-        return cls(
-            first.device_mesh, {at["key"]: own for name, own in live.items() for at in _placeholders(weights[name])}
-        )
+        tensors = {}
+        for name, tensor in module.state_dict().items():
+            if is_sharded_tensor(tensor) and name in weights:
+                tensors |= {placeholder["key"]: tensor for placeholder in _placeholders(weights[name])}
+        return cls(first.device_mesh, tensors)
 
 
 def read_shards(folder: AnyPath, content: Any, target: Target | None = None) -> dict[str, Any]:
@@ -135,12 +140,13 @@ def read_shards(folder: AnyPath, content: Any, target: Target | None = None) -> 
     def allocate(key: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
         if target is None:
             return torch.empty(shape, dtype=dtype)
-        if (own := target.tensors.get(key)) is not None and (list(own.shape), own.dtype) == (shape, dtype):
-            return own
+        live = target.tensors.get(key)
+        if live is not None and list(live.shape) == shape and live.dtype == dtype:
+            return live
         placement = dtensor.Shard(0) if shape else dtensor.Replicate()
         return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[placement])
 
-    shards = {own["key"]: allocate(own["key"], own["shape"], own["dtype"]) for own in _placeholders(content)}
+    shards = {entry["key"]: allocate(entry["key"], entry["shape"], entry["dtype"]) for entry in _placeholders(content)}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*single process")

@@ -73,7 +73,8 @@ class Snapshotter:
         """The storable state, and apart from it the sharded tensors by key. Off rank 0 only those are needed."""
         if self._reserving is not None:
             self._reserving.join()
-        spare, self._buffers = self._buffers, defaultdict(deque)
+        spare = self._buffers
+        self._buffers = defaultdict(deque)
         shards: dict[str, Any] = {}
         seen: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pimm.checkpoint.files import read_file, seal_of, sync_folder, verify_file
+from pimm.checkpoint.files import read_file, stored_checksum, sync_folder, verify_file
 from pimm.checkpoint.format import decode
 from pimm.checkpoint.sharded import STATE_FILE, Target, read_shards, verify_folder
 from pimm.utils import comm
@@ -48,9 +48,9 @@ def complete(path: AnyPath, content: Any, target: Target | None = None) -> Any:
     return decode(content, read_shards(path, content, target) if path.is_dir() else None)
 
 
-def is_sealed(path: AnyPath) -> bool:
-    """Whether pimm wrote it."""
-    return seal_of(state_file(path)) is not None
+def has_checksum(path: AnyPath) -> bool:
+    """Whether it bears a checksum, as all do that pimm has written."""
+    return stored_checksum(state_file(path)) is not None
 
 
 class Found(NamedTuple):
@@ -68,7 +68,7 @@ def position_of(content: Mapping[str, Any]) -> tuple[float, int, bool]:
 
 
 def look_at(path: AnyPath) -> Found | None:
-    """None for weights alone."""
+    """Where a checkpoint stands in its run. None for a file of weights alone."""
     try:
         content = read_file(state_file(path), mmap=True)
     except (CheckpointError, ConfigError):
@@ -127,7 +127,7 @@ class Checkpoints:
 
 
 class CheckpointStore(Checkpoints):
-    """Only rank 0 may call the methods that change the folder."""
+    """The checkpoints in a local folder. Only rank 0 may call the methods that change the folder."""
 
     folder: Path
 
@@ -147,7 +147,9 @@ class CheckpointStore(Checkpoints):
     def _search(self) -> list[Found]:
         """Newest first: what bears one of our names, and whatever else pimm wrote that lies here or beside here."""
         places = [self.folder, self.folder.parent] if self.folder.name == "model" else [self.folder]
-        others = [path for place in places for path in place.glob("*") if path.name not in _SCRATCH and is_sealed(path)]
+        others = [
+            path for place in places for path in place.glob("*") if path.name not in _SCRATCH and has_checksum(path)
+        ]
         paths = dict.fromkeys([*(path for _, path in self.steps()), *self.entries(), *sorted(others)])
         return sorted(filter(None, map(look_at, paths)), key=lambda found: found.position, reverse=True)
 
@@ -171,16 +173,20 @@ class CheckpointStore(Checkpoints):
 
     def publish(self, step: int | None, names: Iterable[str], keep_last: int) -> None:
         """Name the finished scratch checkpoint. Without a `step` it cannot be resumed from, and gets `names` alone."""
-        for name in (*(() if step is None else (f"step_{step}", LAST)), *names):
+        if step is not None:
+            names = (f"step_{step}", LAST, *names)
+        for name in names:
             self._alias(self.scratch(), name)
         remove(self.scratch())
         sync_folder(self.folder)
-        for path in [path for _, path in self.steps() if is_sealed(path)][keep_last:]:
+        for path in [path for _, path in self.steps() if has_checksum(path)][keep_last:]:
             self._discard(path)
 
     def _alias(self, source: Path, name: str) -> None:
-        link, file, folder = self.folder / ".link.tmp", self.folder / f"{name}.pth", self.folder / name
-        for foreign in [path for path in (file, folder) if path.exists() and not is_sealed(path)]:
+        link = self.folder / ".link.tmp"
+        file = self.folder / f"{name}.pth"
+        folder = self.folder / name
+        for foreign in [path for path in (file, folder) if path.exists() and not has_checksum(path)]:
             self._supersede(foreign)
         remove(link)
         if source.is_dir():
@@ -215,15 +221,17 @@ class CheckpointStore(Checkpoints):
         here = look_at(resumed) or Found((0, 0, False), resumed)
         moved = False
         for found in self._search():
-            is_ours, is_same_run = OUR_NAMES.fullmatch(found.path.name), found.run_id == here.run_id
-            is_in_the_way = found.position > here.position if is_same_run or not found.is_readable else is_ours
+            if found.run_id == here.run_id or not found.is_readable:
+                is_in_the_way = found.position > here.position
+            else:
+                is_in_the_way = bool(OUR_NAMES.fullmatch(found.path.name))
             if is_in_the_way and not (isinstance(resumed, Path) and found.path.samefile(resumed)):
                 self._supersede(found.path)
                 moved = True
         is_here = resumed.resolve().parent in (self.folder.resolve(), self.folder.resolve().parent)
-        if is_here and is_sealed(resumed):
+        if is_here and has_checksum(resumed):
             for name in (f"step_{here.position[0]}", LAST, *here.names):
-                if (own := self.named(name)) is None or not _same(state_file(own), state_file(resumed)):
+                if (named := self.named(name)) is None or not _same(state_file(named), state_file(resumed)):
                     self._alias(here.path, name)
         return moved
 
@@ -235,4 +243,6 @@ class CheckpointStore(Checkpoints):
 def _same(first: Any, second: Any) -> bool:
     if not (first.exists() and second.exists()):
         return False
-    return first.samefile(second) or (seal_of(first) is not None and seal_of(first) == seal_of(second))
+    return first.samefile(second) or (
+        stored_checksum(first) is not None and stored_checksum(first) == stored_checksum(second)
+    )

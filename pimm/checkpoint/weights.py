@@ -70,7 +70,8 @@ def read_weights_for(
 
     With `in_place`, those of a sharded checkpoint go straight into the module's tensors of the same names.
     """
-    source, is_sharded = find_checkpoint(path), any(map(is_sharded_tensor, module.parameters()))
+    source = find_checkpoint(path)
+    is_sharded = any(map(is_sharded_tensor, module.parameters()))
     mmap = is_sharded and isinstance(source, Path) and zipfile.is_zipfile(source)
     verify = verify_together if is_sharded else _verify_alone
     return _read(source, ema, allow_pickle, verify, lambda state: Target.of(module, state if in_place else {}), mmap)
@@ -99,7 +100,7 @@ def _read(
         raise ConfigError(f"{source} holds a {type(content).__name__}, and no weights.")
     state = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), Mapping)), content)
     if ema:
-        averages = [own[EMA_KEY] for own in content.get("hooks", {}).values() if EMA_KEY in own]
+        averages = [of_hook[EMA_KEY] for of_hook in content.get("hooks", {}).values() if EMA_KEY in of_hook]
         if not averages:
             raise ConfigError(f"{source} holds no averaged weights: its run had no ModelEMA hook then. See --no-ema.")
         state = {**state, **averages[0]}
@@ -150,7 +151,7 @@ def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool
     """Copy the matching entries into `module`, sharded or not. Matching nothing is an error, as is a wrong shape."""
     live = module.state_dict()
     # A model may leave frozen weights out of its state dict. They can be loaded all the same, and are not missed.
-    live |= {name: own for name, own in module.named_parameters() if name in state and name not in live}
+    live |= {name: parameter for name, parameter in module.named_parameters() if name in state and name not in live}
     if not live.keys() & state.keys() and any(f"module.{key}" in live for key in state):
         state = {f"module.{key}": value for key, value in state.items()}  # The model's own attribute, not DDP's.
     loaded = [key for key in live if key in state]
@@ -159,10 +160,7 @@ def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool
             f"No key of the weights ({some(list(state))}) matches one of the model ({some(list(live))}). "
             "CheckpointLoader's keywords and replacement can rewrite them."
         )
-    shapes = ((key, _shape(state[key]), _shape(live[key])) for key in loaded)
-    if wrong := [
-        f"{key} is {saved} there and {own} here" for key, saved, own in shapes if saved and own and saved != own
-    ]:
+    if wrong := [difference for key in loaded if (difference := _shape_difference(key, state[key], live[key]))]:
         raise ConfigError(
             f"The weights do not fit the model: {some(wrong)}. "
             "To leave a layer out, rename it with CheckpointLoader's keywords and replacement."
@@ -177,12 +175,18 @@ def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool
     return report
 
 
+def _shape_difference(key: str, saved: Any, live: Any) -> str | None:
+    if _shape(saved) and _shape(live) and _shape(saved) != _shape(live):
+        return f"{key} is {_shape(saved)} there and {_shape(live)} here"
+    return None
+
+
 def _placed(saved: Any, live: Any) -> Any:
     """A shard goes into its place at once, so that the model is never held twice."""
-    own = shard_like(saved, live)
-    if not (is_sharded_tensor(own) and is_sharded_tensor(live)):
-        return own
-    local(live.detach()).copy_(local(own))
+    laid_out = shard_like(saved, live)
+    if not (is_sharded_tensor(laid_out) and is_sharded_tensor(live)):
+        return laid_out
+    local(live.detach()).copy_(local(laid_out))
     return live
 
 

@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    folder, starter = args.folder.expanduser(), starters()[args.task]
+    folder = args.folder.expanduser()
+    starter = starters()[args.task]
     names = sorted(file.name for file in starter.iterdir() if file.name != "__pycache__")
     if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"{folder} already has {', '.join(taken)}. Name another folder.")

@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
     save_path = str(load_config(args.config_file, args.options).save_path or Path("exp", job_dir.name))
     planned = plan_run(args, args.options, save_path)
     _check_folder(planned.cfg)
-    submitter, commands = Submitter(args, [planned.cfg], job_dir), [planned.command(job_dir)]
+    submitter = Submitter(args, [planned.cfg], job_dir)
+    commands = [planned.command(job_dir)]
     if args.dry_run:
         print(submitter.script(commands), flush=True)
         return 0

@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
     from pimm.jobs.plan import new_job_dir
     from pimm.jobs.sweep import Sweep
 
-    cfg, options = load_config(args.config_file, args.options), list(args.options)
+    cfg = load_config(args.config_file, args.options)
+    options = list(args.options)
     if cfg.seed is None and "seed" not in points[0].values:
         show("The config has no seed, so all runs share seed=0.")
         options.append("seed=0")

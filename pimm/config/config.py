@@ -66,6 +66,13 @@ class Config(mmengine.config.Config):
         for key, value in plain(cfg_dict or {}).items():
             self[key] = value
 
+    def __getattr__(self, name: str) -> Any:
+        """A plain look-up. mmengine's goes through three layers, and hooks read the config at every step."""
+        try:
+            return dict.__getitem__(vars(self)["_cfg_dict"], name)
+        except KeyError:
+            return super().__getattr__(name)
+
     @staticmethod
     def fromfile(filename: str | Path) -> "Config":
         """The same as `load_config`."""

@@ -22,7 +22,8 @@ _OTHER_WORDS = {
     "batch_size_val": "val_batch_size eval_batch_size per_device_eval_batch_size",
     "gradient_accumulation_steps": "accumulate_grad_batches accumulation_steps grad_accum grad_accum_steps",
     "num_worker": "workers num_workers dataloader_num_workers",
-    "enable_amp": "amp use_amp fp16 bf16 precision mixed_precision",
+    "enable_amp": "amp use_amp mixed_precision",
+    "amp_dtype": "fp16 bf16 precision",
     "clip_grad": "grad_clip clip_grad_norm max_grad_norm gradient_clip_val",
     "checkpoint_activations": "gradient_checkpointing activation_checkpointing",
     "compile": "torch_compile",
@@ -67,11 +68,22 @@ def near_misses(settings: Settings) -> Iterator[str]:
     for name in settings.values:
         if not isinstance(name, str) or name in (*KEYS, *PER_RANK, *settings.read) or f"+{name}" in settings.options:
             continue
-        if meant := _OUR_KEY.get(name) or closest(name, KEYS, _NEAR):
+        meant = _OUR_KEY.get(name) or closest(name, KEYS, _NEAR)
+        if meant and not _has_value(settings.values, meant, settings.values[name]):
             yield f"The config sets {name!r}, which nothing reads. Did you mean {meant!r}?"
     data = settings.values.get("data")
     if isinstance(data, Mapping):
         yield from _data_near_misses(data, settings)
+
+
+def _has_value(values: Mapping[str, Any], key: str, value: object) -> bool:
+    """Whether `key` is set to `value` anyway, as in a resolved config that still lists its helper variables."""
+    first = key.partition(".")[0]
+    last = key.rpartition(".")[2]
+    for path, leaf in leaves({first: values.get(first)}):
+        if (first == last or path.endswith(f".{last}")) and repr(leaf) == repr(value):
+            return True
+    return False
 
 
 def _data_near_misses(data: Mapping[str, Any], settings: Settings) -> Iterator[str]:
@@ -111,15 +123,15 @@ def stale_option(key: str, values: Mapping[str, Any]) -> str:
 def overruled(settings: Settings) -> Iterator[str]:
     """A sentence for each setting that is void because of one that was made before it."""
     values = settings.values
-    if values.get("max_iter") is not None and "epoch" not in settings.read:  # noqa: SIM102
-        if settings.set_at("epoch") > settings.set_at("max_iter"):
-            yield (
-                f"epoch={values['epoch']} has no effect, since max_iter={values['max_iter']} sets the length of the "
-                "run. Set max_iter=None too, or change max_iter."
-            )
-    if not values.get("enable_amp") and not values.get("eval_amp"):  # noqa: SIM102
-        if settings.set_at("amp_dtype") > settings.set_at("enable_amp"):
-            yield f"amp_dtype={values['amp_dtype']!r} has no effect while enable_amp is False. Set enable_amp=True too."
+    is_epoch_unused = values.get("max_iter") is not None and "epoch" not in settings.read
+    if is_epoch_unused and settings.set_at("epoch") > settings.set_at("max_iter"):
+        yield (
+            f"epoch={values['epoch']} has no effect, since max_iter={values['max_iter']} sets the length of the run. "
+            "Set max_iter=None too, or change max_iter."
+        )
+    is_amp_off = not values.get("enable_amp") and not values.get("eval_amp")
+    if is_amp_off and settings.set_at("amp_dtype") > settings.set_at("enable_amp"):
+        yield f"amp_dtype={values['amp_dtype']!r} has no effect while enable_amp is False. Set enable_amp=True too."
     yield from _overruled_by_one_cycle(settings)
 
 

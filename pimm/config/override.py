@@ -24,7 +24,8 @@ def _set(node: Any, path: list[str], parts: list[str], value: Any, may_add: bool
     """`node` with the value set. Tuples are rebuilt, so the caller stores what comes back."""
     if not parts:
         return plain(value)
-    part, rest = parts[0], parts[1:]
+    part = parts[0]
+    rest = parts[1:]
     if isinstance(node, list | tuple):
         items = list(node)
         for index in _indices(items, part, ".".join(path)):

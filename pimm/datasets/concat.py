@@ -23,8 +23,14 @@ class ConcatDataset(CompositeDataset):
             raise ConfigError(f"datasets[{self.sizes.index(0)}] is empty.")
 
     def blend(self) -> tuple[list[int], list[int]]:
-        parts = [own.blend() if hasattr(own, "blend") else ([len(own)], [len(own)]) for own in self.datasets]
-        sizes, draws = ([number for part in side for number in part] for side in zip(*parts, strict=True))
+        sizes: list[int] = []
+        draws: list[int] = []
+        for dataset in self.datasets:
+            inner_sizes, inner_draws = (
+                dataset.blend() if hasattr(dataset, "blend") else ([len(dataset)], [len(dataset)])
+            )
+            sizes += inner_sizes
+            draws += inner_draws
         return sizes * self.loop, draws * self.loop
 
     def make_order(self, seed: int) -> Order:

@@ -136,8 +136,8 @@ class CompositeDataset(Dataset[Any]):
         return place, index - self.starts[place]
 
     def __getitem__(self, index: int) -> Any:
-        place, own = self.locate(index)
-        return self.datasets[place][own]
+        place, inner = self.locate(index)
+        return self.datasets[place][inner]
 
     def __len__(self) -> int:
         for place, (dataset, size) in enumerate(zip(self.datasets, self.sizes, strict=True)):
@@ -168,18 +168,18 @@ class CompositeDataset(Dataset[Any]):
         return shapes * self.loop
 
     def preview(self, index: int) -> Any:
-        place, own = self.locate(index)
-        return self.datasets[place].preview(own) if hasattr(self.datasets[place], "preview") else None
+        place, inner = self.locate(index)
+        return self.datasets[place].preview(inner) if hasattr(self.datasets[place], "preview") else None
 
     def sample_id(self, index: int) -> Any:
-        place, own = self.locate(index)
+        place, inner = self.locate(index)
         dataset = self.datasets[place]
-        return dataset.sample_id(own) if hasattr(dataset, "sample_id") else f"{own} of datasets[{place}]"
+        return dataset.sample_id(inner) if hasattr(dataset, "sample_id") else f"{inner} of datasets[{place}]"
 
     def remote_spans(self, index: int) -> Sequence[Span]:
-        place, own = self.locate(index)
+        place, inner = self.locate(index)
         dataset = self.datasets[place]
-        return dataset.remote_spans(own) if hasattr(dataset, "remote_spans") else ()
+        return dataset.remote_spans(inner) if hasattr(dataset, "remote_spans") else ()
 
     def source_files(self) -> Sequence[str]:
         return [file for dataset in self.datasets for file in source_files_of(dataset)]

@@ -110,7 +110,7 @@ def _write_own_format(folder: Path, trained: TrainedModel, model: nn.Module) -> 
             "export(folder, adapter) method, and no task predicts with it."
         )
     config = predictor.export_config(trained.cfg)
-    for key in ("custom_imports", "eval_amp", "amp_dtype", "batch_size_test"):
+    for key in ("custom_imports", "enable_amp", "eval_amp", "amp_dtype", "batch_size_test"):
         config.setdefault(key, trained.cfg[key])
     content = {
         "format_version": EXPORT_VERSION,

@@ -27,7 +27,8 @@ def plan_run(args: argparse.Namespace, options: Sequence[str], save_path: str) -
     """Raises `ConfigError` with all that can be seen to be wrong without building anything."""
     from pimm.engines.defaults import check_components
 
-    gpus, machines = 1 if args.num_gpus is None else args.num_gpus, args.num_machines
+    gpus = 1 if args.num_gpus is None else args.num_gpus
+    machines = args.num_machines
     if gpus < 1 or machines < 1:
         raise ConfigError(f"--num-gpus {gpus} and --num-machines {machines} must be at least 1.")
     cfg = load_config(args.config_file, [*options, f"save_path={save_path}"])

@@ -67,7 +67,8 @@ class Submitter:
     """`args` has the flags of `add_slurm_arguments`, and `configs` are those of the runs that it will send."""
 
     def __init__(self, args: argparse.Namespace, configs: Sequence[Any], job_dir: Path) -> None:
-        self.job_dir, self.max_requeues = job_dir, args.max_requeues
+        self.job_dir = job_dir
+        self.max_requeues = args.max_requeues
         minutes = minutes_of(args.time)
         if not 0 < args.save_seconds < 60 * minutes - 60:
             raise ConfigError(

@@ -41,16 +41,20 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
         return _checkpointed_with_state(forward, args, kwargs, state)
     # torch.compile can trace this. torch puts back the generators of those devices whose tensors it gets by position.
     named = [value for value in kwargs.values() if isinstance(value, Tensor)]
-    return checkpoint(lambda *own: forward(*own[: len(args)], **kwargs), *args, *named, use_reentrant=False)
+    return checkpoint(lambda *given: forward(*given[: len(args)], **kwargs), *args, *named, use_reentrant=False)
 
 
 def _state_of(block: nn.Module) -> list[Entry]:
-    """Copies of the block's buffers, and what stands in for its own parameters during this call."""
-    tables = [torch_compat.own_buffers(part) for part in block.modules()]
-    state = [(table, name, own.clone()) for table in tables for name, own in table.items() if own is not None]
-    table = torch_compat.own_parameters(block)
-    stand_ins = [name for name, own in table.items() if own is not None and not isinstance(own, nn.Parameter)]
-    return state + [(table, name, table[name]) for name in stand_ins]
+    """Copies of the block's buffers, and the placeholders that replace its parameters during this call."""
+    state = []
+    for part in block.modules():
+        buffers = torch_compat.own_buffers(part)
+        state += [(buffers, name, buffer.clone()) for name, buffer in buffers.items() if buffer is not None]
+    parameters = torch_compat.own_parameters(block)
+    for name, value in parameters.items():
+        if value is not None and not isinstance(value, nn.Parameter):
+            state.append((parameters, name, value))
+    return state
 
 
 @torch.compiler.disable
@@ -66,13 +70,16 @@ def _checkpointed_with_state(forward: Callable[..., Any], args: Any, kwargs: Any
             tensors.append(leaf)
         return leaf
 
-    before, first = map_leaves((args, kwargs), note), [(args, kwargs)]
+    as_found = map_leaves((args, kwargs), note)
+    for_first_run = [(args, kwargs)]  # Taken out, so that nothing here keeps the changed arguments alive.
 
     def run(*_: Tensor) -> Any:
-        own_args, own_kwargs = first[0] if first else map_leaves(before, lambda leaf: leaf)
-        with _restored([] if first else state):
-            first.clear()
-            return forward(*own_args, **own_kwargs)
+        if for_first_run:
+            positional, named = for_first_run.pop()
+            return forward(*positional, **named)
+        positional, named = map_leaves(as_found, lambda leaf: leaf)
+        with _restored(state):
+            return forward(*positional, **named)
 
     return checkpoint(run, *tensors, use_reentrant=False)
 

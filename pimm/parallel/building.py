@@ -1,11 +1,12 @@
 """`parallel.init="meta"`: builds a model that no rank could hold.
 
 The model's own constructor runs, on all ranks alike, so its weights are those that it gets on one rank. But each large
-tensor is parked as soon as an operation has finished with it: a rank keeps its slice of the bytes, and frees the rest.
+tensor is offloaded once an operation has finished with it: a rank keeps its slice of the bytes, and frees the rest.
 The ranks gather it again for the next operation that needs it. DeepSpeed's `zero.Init` does the like for each module.
 """
 
 import gc
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,11 +32,11 @@ _is_weight_by_weight = ContextVar("is_weight_by_weight", default=False)
 
 @dataclass
 class _Record:
-    """`number` is the same on all ranks. `own` is this rank's slice while the storage is parked."""
+    """`number` is the same on all ranks. `part` is this rank's slice while the storage is offloaded."""
 
     number: int
     size: int
-    own: Tensor | None = None
+    part: Tensor | None = None
 
 
 def is_large(storage: UntypedStorage) -> bool:
@@ -44,8 +45,8 @@ def is_large(storage: UntypedStorage) -> bool:
 
 def plain_tensors(values: Any) -> list[Tensor]:
     """Those among an operation's arguments or results that lie whole in the host's memory."""
-    tensors = (own for own in torch_compat.tree_leaves(values) if type(own) in (Tensor, nn.Parameter))
-    return [own for own in tensors if own.is_cpu and own.layout is torch.strided]
+    tensors = (value for value in torch_compat.tree_leaves(values) if type(value) in (Tensor, nn.Parameter))
+    return [value for value in tensors if value.is_cpu and value.layout is torch.strided]
 
 
 def _storages(values: Any) -> list[UntypedStorage]:
@@ -56,12 +57,12 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
-class _Parking(torch_compat.TorchDispatchMode):
+class _Offload(torch_compat.TorchDispatchMode):
     """Sees every operation on tensors. Only those of the latest one that had any large ones are whole."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.takes_new = self._parks = True
+        self.takes_new = self._offloads = True
         self._records: weakref.WeakKeyDictionary[UntypedStorage, _Record] = weakref.WeakKeyDictionary()
         self._whole: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._numbers = count()
@@ -71,7 +72,7 @@ class _Parking(torch_compat.TorchDispatchMode):
         self._make_whole(needed)
         result = function(*args, **(kwargs or {}))
         if new := [storage for storage in _storages(result) if self._is_new(storage)]:
-            self._park_all_but(needed)
+            self._offload_all_but(needed)
             for storage in new:
                 self._records[storage] = _Record(next(self._numbers), storage.nbytes())
                 self._whole.add(storage)
@@ -79,61 +80,63 @@ class _Parking(torch_compat.TorchDispatchMode):
 
     @contextmanager
     def holding(self, values: Any) -> Iterator[None]:
-        """Within the block these tensors are whole, and nothing is parked."""
+        """Within the block these tensors are whole, and nothing is offloaded."""
         needed = [storage for storage in _storages(values) if storage in self._records]
         with torch_compat.no_dispatch_modes():
             self._make_whole(needed)
-        before, self._parks = self._parks, False
+        before = self._offloads
+        self._offloads = False
         try:
             yield
         finally:
-            self._parks = before
+            self._offloads = before
 
     def _is_new(self, storage: UntypedStorage) -> bool:
         return self.takes_new and is_large(storage) and storage.resizable() and storage not in self._records
 
     def _make_whole(self, needed: list[UntypedStorage]) -> None:
         if needed:
-            self._park_all_but(needed)
+            self._offload_all_but(needed)
         for storage in needed:
             self._gather(storage)
 
-    def _park_all_but(self, needed: list[UntypedStorage]) -> None:
-        for storage in [storage for storage in self._whole if self._parks and storage not in needed]:
+    def _offload_all_but(self, needed: list[UntypedStorage]) -> None:
+        for storage in [storage for storage in self._whole if self._offloads and storage not in needed]:
             self._whole.remove(storage)
             if not storage.resizable():  # NumPy shares it by now.
                 del self._records[storage]
                 continue
             record = self._records[storage]
-            record.size, width = storage.nbytes(), -(-storage.nbytes() // comm.get_world_size())
+            record.size = storage.nbytes()
+            width = math.ceil(record.size / comm.get_world_size())
             part = as_bytes(storage)[comm.get_rank() * width :][:width]
-            record.own = torch.empty(width, dtype=torch.uint8)
-            record.own[: len(part)] = part
+            record.part = torch.empty(width, dtype=torch.uint8)
+            record.part[: len(part)] = part
             storage.resize_(0)
             release_free_memory()
 
     def _gather(self, storage: UntypedStorage) -> None:
         record = self._records[storage]
-        if record.own is None:
+        if record.part is None:
             return
-        marks = torch.tensor([record.number, record.size])
-        highest, negated_lowest = comm.all_reduce(torch.stack([marks, -marks]), "max")
+        identity = torch.tensor([record.number, record.size])
+        highest, negated_lowest = comm.all_reduce(torch.stack([identity, -identity]), "max")
         if not highest.equal(-negated_lowest):
             raise ConfigError(
                 "parallel.init='meta' needs all ranks to do the same while they build the model, and they work on "
                 "different tensors. Remove what depends on the rank, or on the order of a set, from its constructor."
             )
-        storage.resize_(len(record.own) * comm.get_world_size())  # A few bytes more, where the ranks do not divide it.
-        dist.all_gather(list(as_bytes(storage).chunk(comm.get_world_size())), record.own, group=comm.host_group())
-        record.own = None
+        storage.resize_(len(record.part) * comm.get_world_size())  # A few bytes more, where the ranks do not divide it.
+        dist.all_gather(list(as_bytes(storage).chunk(comm.get_world_size())), record.part, group=comm.host_group())
+        record.part = None
         self._whole.add(storage)
 
     def gather_the_rest(self) -> None:
         """Make whole what has not been replaced by shards, such as buffers. What any rank has freed is garbage."""
         gc.collect()
-        parked = {record.number: storage for storage, record in self._records.items() if record.own is not None}
-        for number in sorted(set(parked).intersection(*comm.all_gather(list(parked)))):
-            self._gather(parked[number])
+        offloaded = {record.number: storage for storage, record in self._records.items() if record.part is not None}
+        for number in sorted(set(offloaded).intersection(*comm.all_gather(list(offloaded)))):
+            self._gather(offloaded[number])
 
 
 class _DirectReads(TorchFunctionMode):
@@ -141,32 +144,32 @@ class _DirectReads(TorchFunctionMode):
 
     _NAMES = ("__deepcopy__", "__reduce_ex__", "__repr__", "__dlpack__", "tolist")
 
-    def __init__(self, parking: _Parking) -> None:
+    def __init__(self, offload: _Offload) -> None:
         super().__init__()
-        self._parking = parking
+        self._offload = offload
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self._parking.holding(args[:1]) if getattr(function, "__name__", "") in self._NAMES else nullcontext():
+        with self._offload.holding(args[:1]) if getattr(function, "__name__", "") in self._NAMES else nullcontext():
             return function(*args, **(kwargs or {}))
 
 
-def _own_the_memory(parameter: nn.Parameter) -> None:
+def _copy_out_of_reader(parameter: nn.Parameter) -> None:
     """A weight that lies in a file reader's buffer could not be freed."""
-    if any(is_large(own) and not own.resizable() for own in _storages(parameter)):
+    if any(is_large(storage) and not storage.resizable() for storage in _storages(parameter)):
         parameter.data = parameter.data.clone()
 
 
 def build_in_slices(construct: Callable[[], nn.Module], shard: Callable[[nn.Module], Any]) -> Any:
     """`shard(construct())`. All ranks call this together."""
-    parking = _Parking()
-    with parking:
-        with _DirectReads(parking), weight_by_weight(_own_the_memory):
+    offload = _Offload()
+    with offload:
+        with _DirectReads(offload), weight_by_weight(_copy_out_of_reader):
             model = construct()
         if any(map(is_sharded_tensor, model.parameters())):
             raise ConfigError("parallel.init='meta' needs a model that leaves the sharding to pimm. Remove that key.")
-        parking.takes_new = False  # What is made from now on are shards, which differ between the ranks.
+        offload.takes_new = False  # What is made from now on are shards, which differ between the ranks.
         sharded = shard(model)
-    parking.gather_the_rest()
+    offload.gather_the_rest()
     return sharded
 
 

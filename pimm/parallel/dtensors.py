@@ -12,17 +12,17 @@ from pimm.utils import comm, torch_compat
 
 def is_sharded_tensor(value: Any) -> bool:
     """Whether `value` is a DTensor, without importing the module that defines it."""
-    return isinstance(value, Tensor) and hasattr(value, "to_local")
+    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "to_local")
 
 
 def local(tensor: Any) -> Tensor:
     """This rank's part."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if is_sharded_tensor(tensor) else tensor
 
 
 def whole(value: Any) -> Any:
     """All ranks' parts, joined. For a sharded tensor, all ranks call this together."""
-    return value.full_tensor() if hasattr(value, "full_tensor") else value
+    return value.full_tensor() if is_sharded_tensor(value) else value
 
 
 def layout_of(tensor: Any) -> Any:
@@ -43,8 +43,8 @@ def whole_norms(tensors: Sequence[Tensor], order: float) -> Tensor:
         groups.setdefault(layout_of(tensor), []).append(place)
     norms: dict[int, Tensor] = {}
     for places in groups.values():
-        own = torch.stack(torch_compat.foreach_norm([tensors[place] for place in places], order))
-        norms.update(zip(places, whole(own).float(), strict=True))
+        parts = torch.stack(torch_compat.foreach_norm([tensors[place] for place in places], order))
+        norms.update(zip(places, whole(parts).float(), strict=True))
     return torch.stack([norms[place] for place in range(len(tensors))])
 
 
@@ -80,19 +80,21 @@ def first_difference(tensors: Mapping[str, Tensor], mesh: Any = None) -> str | N
     """
     if not tensors:
         return None
-    # Integer sums wrap around, so they come out the same in any order and on any hardware.
-    words = {1: torch.int8, 2: torch.int16}
-    bits = (
-        local(t.detach()).contiguous().reshape(-1).view(words.get(t.element_size(), torch.int32))
-        for t in tensors.values()
-    )
     device = next(iter(tensors.values())).device
-    sums = torch.stack([own.sum(dtype=own.dtype).to(device, torch.int64) for own in bits]).cpu()
+    sums = torch.stack([_checksum(tensor).to(device) for tensor in tensors.values()]).cpu()
     both = torch.stack([sums, -sums])
     if mesh is None:
         comm.all_reduce(both, "max")
     else:
-        dist.all_reduce(both := both.to(mesh.device_type), dist.ReduceOp.MAX, group=mesh.get_group())
+        both = both.to(mesh.device_type)
+        dist.all_reduce(both, dist.ReduceOp.MAX, group=mesh.get_group())
     highest, negated_lowest = both
     differs = (highest != -negated_lowest).tolist()
     return next((name for name, flag in zip(tensors, differs, strict=True) if flag), None)
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The sum of its bits as integers, which wraps around, and so is the same in any order and on any hardware."""
+    word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+    words = local(tensor.detach()).contiguous().reshape(-1).view(word)
+    return words.sum(dtype=word).long()

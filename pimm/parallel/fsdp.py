@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pimm.parallel.block_order import END, BlockOrder
 from pimm.parallel.blocks import find_blocks
 from pimm.parallel.dtensors import is_sharded_tensor
-from pimm.parallel.placeholders import use_stand_ins
+from pimm.parallel.placeholders import use_placeholders
 from pimm.utils import torch_compat
 from pimm.utils.errors import ConfigError, some
 from pimm.utils.nested import map_leaves
@@ -42,14 +42,13 @@ def shard(
         raise ConfigError(
             f"parallel.strategy='fsdp2' cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
         )
-    if rounded := [
-        name for name, parameter in model.named_parameters() if parameter.dtype in (torch.uint8, torch.int8)
-    ]:
+    quantized = [name for name, parameter in model.named_parameters() if parameter.dtype in (torch.uint8, torch.int8)]
+    if quantized:
         raise ConfigError(
-            f"FSDP2 and parallel.tensor cannot split the quantized weight {rounded[0]}. "
+            f"FSDP2 and parallel.tensor cannot split the quantized weight {quantized[0]}. "
             "Leave out quantize, or use parallel.strategy='ddp' alone."
         )
-    if strided := {name: own for name, own in model.named_parameters() if not own.is_contiguous()}:
+    if strided := {name: parameter for name, parameter in model.named_parameters() if not parameter.is_contiguous()}:
         logger.warning(f"FSDP2 shards only contiguous parameters, so the layout of {some(list(strided))} is changed.")
         for parameter in strided.values():
             parameter.data = parameter.data.contiguous()
@@ -78,12 +77,14 @@ def _compute_in_stored_dtype(module: nn.Module, device_type: str) -> None:
 
     Those are the vectors, such as a norm layer's, and outside autocast all of them.
     """
-    dtypes = {name: own.dtype for name, own in module.named_parameters(recurse=False, remove_duplicate=False)}
+    dtypes = {
+        name: parameter.dtype for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    }
 
     def widened(name: str, gathered: Tensor) -> Tensor:
         return gathered if gathered.ndim > 1 and torch.is_autocast_enabled(device_type) else gathered.to(dtypes[name])
 
-    use_stand_ins(module, widened)
+    use_placeholders(module, widened)
 
 
 def reshard(module: nn.Module) -> None:

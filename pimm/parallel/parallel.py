@@ -43,19 +43,24 @@ def _layers(model: nn.Module) -> list[nn.Module]:
 
 def pick_device(cfg: Config) -> torch.device:
     """This rank's device."""
+    name = cfg.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if cfg.device == "auto" else cfg.device)
+        device = torch.device(name)
     except RuntimeError:
         raise ConfigError(f"device={cfg.device!r} must be 'auto' or one of torch's, such as 'cpu' or 'cuda'.") from None
     if device.type == "cuda":
-        count, index = torch.cuda.device_count(), device.index
+        count = torch.cuda.device_count()
+        index = device.index
         if index is None:
             # With --gpus-per-task=1, Slurm shows each rank its own GPU alone.
             index = 0 if count == 1 and "PIMM_SLURM_RANKS" in os.environ else int(os.environ.get("LOCAL_RANK", 0))
         if index >= count:
             raise ConfigError(f"device={cfg.device!r} needs GPU {index}, and {count} are visible. Set device=cpu.")
         return torch.device("cuda", index)
-    if not getattr(getattr(torch, device.type, None), "is_available", bool)():
+    backend = getattr(torch, device.type, None)
+    if backend is None or not backend.is_available():
         raise ConfigError(f"device={cfg.device!r} is not available here. Set device=auto.")
     return device
 
@@ -83,8 +88,9 @@ def join_ranks(device: torch.device, timeout: float) -> None:
 
 
 class Parallel:
-    """`wrap` takes the model. After that, `model` is what a step calls and `module` is the user's own.
+    """This rank's device and its place among the others, with the model that `wrap` has distributed.
 
+    `model` is what a step calls, and `module` is the user's own inside it.
     All ranks call the methods together. Slices, seeds, counts and metrics go by `data_rank` and `data_size`.
     """
 
@@ -96,8 +102,10 @@ class Parallel:
         self.device = pick_device(cfg)
         self.shape = MeshShape.of(cfg.parallel)
         self.data = DataRanks.of(cfg)
-        self.data_rank, self.data_size = self.data.rank, self.data.size
-        self.is_distributed, self.is_main = comm.get_world_size() > 1, comm.is_main_process()
+        self.data_rank = self.data.rank
+        self.data_size = self.data.size
+        self.is_distributed = comm.get_world_size() > 1
+        self.is_main = comm.is_main_process()
         #: The device mesh of a sharded model, else None.
         self.mesh: Any = None
         self._strategy: Replicas | fsdp.Shards | None = None
@@ -131,7 +139,8 @@ class Parallel:
     def wrap(self, model: nn.Module) -> Any:
         """Move, distribute and compile the model. Whatever of that it arrives with is kept."""
         cfg = self.cfg
-        self.mesh = next((own.device_mesh for own in model.parameters() if is_sharded_tensor(own)), None)  # type: ignore[attr-defined]
+        sharded: Any = next(filter(is_sharded_tensor, model.parameters()), None)
+        self.mesh = None if sharded is None else sharded.device_mesh
         ddp = next((layer for layer in _layers(model) if isinstance(layer, DistributedDataParallel)), None)
         if self.is_distributed and ddp is None and cfg.sync_bn:
             model = _sync_batch_norm(model, self.device)
@@ -224,13 +233,15 @@ class Parallel:
 
     def broadcast_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are those that a checkpoint holds."""
-        if self.is_distributed and (buffers := [own for _, _, own in torch_compat.saved_buffers(self.module)]):
+        if self.is_distributed and (buffers := [buffer for _, _, buffer in torch_compat.saved_buffers(self.module)]):
             torch_compat.broadcast_tensors(buffers)
 
     def full_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """A copy of the module's state, whole and on the host."""
-        state = ((key, whole(value)) for key, value in module.state_dict().items())
-        return {key: own.to("cpu", copy=True) if torch.is_tensor(own) else copy.deepcopy(own) for key, own in state}
+        state = {}
+        for key, value in module.state_dict().items():
+            state[key] = whole(value).to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+        return state
 
     def check_replicas(self) -> None:
         """Stop if the ranks' copies of the weights have drifted apart."""
@@ -247,7 +258,9 @@ class Parallel:
             if (mesh := self._along(dimension)) is not None:
                 self.reshard()
                 copied = {
-                    name: own for name, own in self.module.named_parameters() if not is_split_along(own, dimension)
+                    name: parameter
+                    for name, parameter in self.module.named_parameters()
+                    if not is_split_along(parameter, dimension)
                 }
                 if name := comm.first_of(first_difference(copied, mesh)):
                     return name

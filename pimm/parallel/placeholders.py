@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from pimm.utils import torch_compat
 
 
-def use_stand_ins(module: nn.Module, derive: Callable[[str, Tensor], Tensor]) -> None:
+def use_placeholders(module: nn.Module, derive: Callable[[str, Tensor], Tensor]) -> None:
     """During each forward, put `derive(name, parameter)` in the place of each of the module's own parameters."""
     table = torch_compat.own_parameters(module)
-    names = [name for name, own in table.items() if own is not None]
+    names = [name for name, parameter in table.items() if parameter is not None]
     set_aside: dict[str, Tensor] = {}
 
     def swap(*_: Any) -> None:
         set_aside.update({name: table[name] for name in names})
-        table.update({name: derive(name, own) for name, own in set_aside.items()})
+        table.update({name: derive(name, parameter) for name, parameter in set_aside.items()})
 
     def put_back(*_: Any) -> None:
         table.update(set_aside)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pimm.parallel.dtensors import is_split_along, local
-from pimm.parallel.placeholders import use_stand_ins
+from pimm.parallel.placeholders import use_placeholders
 from pimm.utils import comm, torch_compat
 from pimm.utils.errors import ConfigError, suggest
 
@@ -124,7 +124,7 @@ def _sum_gradients(module: nn.Module, mesh: "DeviceMesh") -> None:
         return DTensor.from_local(parameter, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
     for part in module.modules():
-        use_stand_ins(part, summing)
+        use_placeholders(part, summing)
 
 
 class Copies:

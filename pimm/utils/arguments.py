@@ -32,11 +32,11 @@ def parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter]
     One of pimm's classes that takes `**kwargs` passes them to its base, so the base's parameters count as its own.
     """
     try:
-        own = inspect.signature(target).parameters.values()
+        declared = inspect.signature(target).parameters.values()
     except (TypeError, ValueError):
         return {}, True
-    named = {p.name: p for p in own if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    if not any(p.kind is p.VAR_KEYWORD for p in own):
+    named = {p.name: p for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if not any(p.kind is p.VAR_KEYWORD for p in declared):
         return named, False
     definers = [cls for cls in getattr(target, "__mro__", ()) if "__init__" in vars(cls)]
     if len(definers) > 1 and is_builtin(definers[0]) and is_builtin(definers[1]):

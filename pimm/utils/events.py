@@ -67,7 +67,8 @@ class History:
     def materialize(self) -> "History":
         """Fold in the values that wait. They are added in order, so the sum does not depend on when this happens."""
         if self._pending:
-            numbers, self._pending = to_numbers(self._pending), []
+            numbers = to_numbers(self._pending)
+            self._pending = []
             for value, n in zip(numbers[::2], numbers[1::2], strict=True):
                 self._val = value
                 if n:

@@ -29,7 +29,8 @@ def map_leaves(
         children = ((name, getattr(batch, name)) for name in names if hasattr(batch, name))
     else:
         return function(batch)
-    mapped, is_same = {}, share
+    mapped = {}
+    is_same = share
     for key, value in children:
         mapped[key] = new = map_leaves(value, function, is_leaf, share)
         is_same = is_same and new is value

@@ -18,14 +18,16 @@ def numpy_globals() -> list[tuple[Any, str]]:
         (np.empty(0).__reduce__()[0], "multiarray"),
         (np.empty(0).__reduce_ex__(5)[0], "numeric"),
     ]
-    named = [(own, f"numpy.{core}.{module}.{own.__name__}") for own, module in builders for core in ("core", "_core")]
+    named = []
+    for builder, module in builders:
+        named += [(builder, f"numpy.{core}.{module}.{builder.__name__}") for core in ("core", "_core")]
     classes: list[Any] = [np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
-    return [*named, *((own, f"{own.__module__}.{own.__name__}") for own in classes)]
+    return [*named, *((kind, f"{kind.__module__}.{kind.__name__}") for kind in classes)]
 
 
 class _ArraysOnly(pickle.Unpickler):
     # Protocol 2 holds bytes as text to be encoded.
-    _ALLOWED = {name: own for own, name in numpy_globals()} | {"_codecs.encode": str.encode}
+    _ALLOWED = {name: target for target, name in numpy_globals()} | {"_codecs.encode": str.encode}
 
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in self._ALLOWED:

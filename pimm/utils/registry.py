@@ -95,8 +95,10 @@ class Registry(mmengine.registry.Registry):
             raise ConfigError(f"adopt: prefer={prefer!r} must be 'ours' or 'theirs'.")
         if hasattr(other, "import_from_location"):
             other.import_from_location()
-        ours = self.module_dict
-        clashes = sorted(name for name, target in other.module_dict.items() if ours.get(name, target) is not target)
+        registered = self.module_dict
+        clashes = sorted(
+            name for name, target in other.module_dict.items() if registered.get(name, target) is not target
+        )
         if clashes and prefer is None:
             raise ConfigError(
                 f"Both {self.name} registries define {', '.join(clashes)}. "

@@ -18,7 +18,8 @@ class Timer:
     def pause(self) -> None:
         if self._since is None:
             raise ValueError("The timer is already paused.")
-        self._banked, self._since = self.seconds(), None
+        self._banked = self.seconds()
+        self._since = None
 
     def resume(self) -> None:
         if self._since is not None:

@@ -205,7 +205,8 @@ def load_shards_alone(tensors: dict[str, Any], reader: Any) -> None:
 def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     """Make DDP exchange the gradients of the parameters that train now. Its settings and its hook stay."""
     state: Any = ddp.__getstate__()
-    hooks, state["_comm_hooks"] = state.get("_comm_hooks", []), []
+    hooks = state.get("_comm_hooks", [])
+    state["_comm_hooks"] = []
     ddp._remove_autograd_hooks()
     ddp.__setstate__(state)
     for hook, hook_state in hooks:
@@ -248,7 +249,9 @@ def safe_globals(named: Iterable[tuple[Any, str]]) -> AbstractContextManager[Any
         def alias(*args: Any) -> Any:
             return target(*args)
 
-        alias.__module__, alias.__name__, alias.__qualname__ = module, leaf, leaf
+        alias.__module__ = module
+        alias.__name__ = leaf
+        alias.__qualname__ = leaf
         return alias
 
     return torch.serialization.safe_globals([renamed(*pair) for pair in named])

@@ -1,6 +1,6 @@
 """Collects one row per step on the training thread.
 
-Rows hold tensors and each rank's own figures, and wait for `flush`, which reads and averages them all at once.
+Rows hold tensors and each rank's own values, and wait for `flush`, which reads and averages them all at once.
 """
 
 import numbers
@@ -21,7 +21,7 @@ from pimm.writers.reduce import RowReducer
 
 
 class LogBuffer:
-    """`row` is the open row, which belongs to `step`. Off rank 0 there is no dispatcher."""
+    """The rows that wait for the next flush. `row` is the open one, of `step`. Off rank 0 there is no dispatcher."""
 
     def __init__(self) -> None:
         #: True while a resumed job runs phases again whose output the logs have already.
@@ -44,7 +44,8 @@ class LogBuffer:
         if type(value) is float or type(value) is int:
             return value
         if isinstance(value, torch.Tensor) and is_scalar(value):
-            return whole(value).detach().int() if value.dtype is torch.bool else whole(value).detach().clone()
+            value = whole(value).detach()
+            return value.int() if value.dtype is torch.bool else value.clone()
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
         if isinstance(value, numbers.Real):
@@ -78,15 +79,22 @@ class LogBuffer:
         """Close the open row, unless it is that of `step`."""
         if step != self.step:
             self._closed.append((Row(self.step, self._settled, self._aside, time()), self.row))
-            self.step, self.row, self._settled, self._aside = step, {}, {}, None
+            self.step = step
+            self.row = {}
+            self._settled = {}
+            self._aside = None
 
     def flush(self, alone: bool = False) -> None:
         """Hand on what waits. All ranks call this at the same step, or else each `alone`, as after a failure."""
-        rows, raw = [row for row, _ in self._closed], [*(values for _, values in self._closed), self.row]
+        rows = [row for row, _ in self._closed]
+        raw = [*(values for _, values in self._closed), self.row]
         targets = [*(row.values for row in rows), self._settled]
         for target, values in zip(targets, self._reducer.reduce(raw, alone), strict=True):
             target.update(values)
-        lines, self.row, self._closed, self._lines = self._lines, {}, [], []
+        lines = self._lines
+        self.row = {}
+        self._closed = []
+        self._lines = []
         self.hand_on_media()
         if self.dispatcher is None:
             return
@@ -100,7 +108,8 @@ class LogBuffer:
         self.dispatcher.relieve()
 
     def hand_on_media(self) -> None:
-        waiting, self._media = self._media, []
+        waiting = self._media
+        self._media = []
         if self.dispatcher is not None:
             for media, content in zip(waiting, to_numbers([media.content for media in waiting]), strict=True):
                 self.dispatcher.put(media._replace(content=content))
@@ -114,8 +123,11 @@ class LogBuffer:
         return {"step": self.step, "values": dict(self._settled), "aside": dict(self._aside or {})}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.is_repeating, self.row = False, {}
-        self.step, self._settled, self._aside = state["step"], dict(state["values"]), dict(state["aside"]) or None
+        self.is_repeating = False
+        self.row = {}
+        self.step = state["step"]
+        self._settled = dict(state["values"])
+        self._aside = dict(state["aside"]) or None
 
 
 def _checked(tag: Any) -> str:

@@ -64,8 +64,10 @@ class Dispatcher:
                     continue
                 for item in group:
                     if isinstance(item, Mark):
-                        marks = self._to_sinks("mark")
-                        item.future.set_result({key: value for mark in marks if mark for key, value in mark.items()})
+                        log_offsets = self._to_sinks("mark")
+                        item.future.set_result(
+                            {key: value for part in log_offsets if part for key, value in part.items()}
+                        )
                     else:
                         self._to_sinks("write_media", item)
 

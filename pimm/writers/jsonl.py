@@ -49,7 +49,8 @@ class JsonlSink(Sink):
 
 def _lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     """(offset, line) from the last line to the first."""
-    position, rest = file.seek(0, os.SEEK_END), b""
+    position = file.seek(0, os.SEEK_END)
+    rest = b""
     while position:
         size = min(position, 2**16)
         position = file.seek(position - size)
@@ -69,10 +70,10 @@ def cut_rows(folder: Path, step: int) -> int:
         end = later = 0
         for offset, line in _lines_backwards(file):
             try:
-                if (own := json.loads(line)["step"]) < step and line.endswith(b"\n"):
+                if (logged := json.loads(line)["step"]) < step and line.endswith(b"\n"):
                     end = offset + len(line)
                     break
-                later += own > step
+                later += logged > step
             except (ValueError, KeyError, TypeError):
                 continue
         file.truncate(end)

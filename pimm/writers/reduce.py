@@ -19,7 +19,8 @@ class RowReducer:
         """From each tag's (value, weight), its mean over the ranks that logged it, as a Python number."""
         places = [(index, tag) for index, row in enumerate(rows) for tag in row]
         numbers = to_numbers([number for row in rows for pair in row.values() for number in pair])
-        values, weights = numbers[::2], numbers[1::2]
+        values = numbers[::2]
+        weights = numbers[1::2]
         reduced: list[dict[str, Any]] = [{} for _ in rows]
         if alone or comm.get_world_size() == 1:
             for (index, tag), value, weight in zip(places, values, weights, strict=True):
@@ -30,14 +31,17 @@ class RowReducer:
         table = np.zeros((4, len(rows), len(self._columns)))
         if places:
             at = ([index for index, _ in places], [self._columns[tag] for _, tag in places])
-            value, weight = np.array(values, dtype=float), np.array(weights, dtype=float)
-            value[weight == 0] = 0  # A figure that counts for nothing may well be NaN.
-            table[0][at], table[1][at], table[2][at], table[3][at] = value * weight, weight, value, weight > 0
-        table = _summed(table)
+            value = np.array(values, dtype=float)
+            weight = np.array(weights, dtype=float)
+            value[weight == 0] = 0  # A value that counts for nothing may well be NaN.
+            for layer, entries in zip(table, (value * weight, weight, value, weight > 0), strict=True):
+                layer[at] = entries
+        weighted_sums, weight_sums, plain_sums, rank_counts = _summed(table)
         tags = list(self._columns)
-        present = table[1].nonzero()
-        means, plain_means = table[0][present] / table[1][present], table[2][present] / table[3][present]
-        # Where the weights change nothing but the rounding, as when all ranks agree, keep the exact figure.
+        present = weight_sums.nonzero()
+        means = weighted_sums[present] / weight_sums[present]
+        plain_means = plain_sums[present] / rank_counts[present]
+        # Where the weights change nothing but the rounding, as when all ranks agree, keep the exact value.
         means = np.where(np.isclose(means, plain_means, rtol=1e-14, atol=0), plain_means, means)
         for index, column, mean in zip(*present, means.tolist(), strict=True):
             reduced[index][tags[column]] = mean

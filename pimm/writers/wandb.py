@@ -41,7 +41,8 @@ class WandbSink(Sink):
         # Through the environment, and with the command line masked, the key reaches none of W&B's files.
         if cfg.wandb_key:
             os.environ["WANDB_API_KEY"] = cfg.wandb_key
-        command, sys.argv = sys.argv, redact_command(sys.argv)
+        command = sys.argv
+        sys.argv = redact_command(command)
         try:
             self.run = self._start(cfg, config)
         finally:

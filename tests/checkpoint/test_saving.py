@@ -36,7 +36,7 @@ def test_which_files_are_kept(tmp_path):
     assert (tmp_path / "model/model_last.pth").samefile(tmp_path / "model/step_12.pth")
     last, best = (torch.load(tmp_path / f"model/model_{name}.pth", weights_only=True) for name in ("last", "best"))
     assert {"optimizer", "scheduler", "scaler"} < set(last)
-    assert (last["epoch"], last["global_step"], last["format_version"], last["best_metric_value"]) == (4, 12, 2, 0)
+    assert (last["epoch"], last["global_step"], last["format_version"], last["best_metric_value"]) == (4, 12, 3, 0)
     assert_same(last["state_dict"], trainer)
     assert_same(best["state_dict"], train(tmp_path / "short", max_iter=4))
 

@@ -48,7 +48,7 @@ def test_keys_are_rewritten_and_the_rest_is_reported(caplog):
     theirs = prefixed(state, "module.student.") | {"module.teacher.bias": torch.ones(1)}
     del theirs["module.student.blocks.1.1.bias"]
     torch.save({"state_dict": theirs}, "theirs.pth")
-    with pytest.raises(ConfigError, match="No key of the weights"):
+    with pytest.raises(ConfigError, match="keywords='module.student.', replacement='module.'"):
         started("theirs.pth")
     loader = dict(type="CheckpointLoader", keywords="module.student.", replacement="module.")
     assert torch.equal(started("theirs.pth", hooks=[loader]).module.blocks[0][0].weight, state["blocks.0.0.weight"])

@@ -43,7 +43,7 @@ def test_each_checkpoint_gets_the_figures_that_training_logged(capsys):
 
 def test_scoring_nothing_is_an_error(capsys):
     train("run", **settings())
-    assert main(["eval", "run"]) == 2 and "No hook of the config gives a figure" in capsys.readouterr().err
+    assert main(["eval", "run"]) == 2 and "No hook of the config gives a metric" in capsys.readouterr().err
 
 
 def test_test_only_runs_the_evaluators():

@@ -36,7 +36,7 @@ class Gate(HookBase):
             os.replace(f"pid{comm.get_rank()}.tmp", f"pid{comm.get_rank()}")
             while not os.path.exists("open"):
                 time.sleep(0.01)
-                if self.trainer.signals.received():
+                if self.trainer.run.signals.received():
                     Path(f"signalled{comm.get_rank()}").touch()
 '''
 SETTINGS = """
@@ -125,11 +125,19 @@ def test_a_second_ctrl_c_leaves_at_once_and_frees_the_folder():
     assert_finishes_like_a_straight_run()
 
 
+def has_died(process):
+    """Dying takes a moment, in which a process is a zombie that still has threads."""
+    try:
+        return not is_alive(process) and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_a_dead_worker_ends_the_job():
     job = Job()
     job.at_gate()
     job.family[0].kill()
-    job.until(lambda: not is_alive(job.family[0]) and job.family[0].num_threads() == 1)  # Dying takes a moment.
+    job.until(lambda: has_died(job.family[0]))
     status, output = job.end()
     assert status == 1 and re.search("worker .* (killed|exited)", output), output
 

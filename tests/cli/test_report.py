@@ -12,8 +12,7 @@ import pytest
 
 from pimm import HookBase
 from pimm.cli import main
-from pimm.diagnostics.report import page, runs
-from pimm.engines.run import folder
+from pimm.diagnostics.report import pictures
 from tests.support import ROOT, Points, hooks, rows, train
 from tests.tasks.language.language import image_bytes, picture
 
@@ -57,17 +56,17 @@ def report(*words):
 
 
 def test_compares_two_real_runs():
-    data = dict(train=dict(type=Points), val=dict(type=Points))
+    data = dict(train=dict(type=Points), val=dict(type=Points, size=6))
     for name, lr in (("slow", 0.01), ("fast", 0.1)):
         train(f"exp/{name}", data=data, optimizer=dict(type="SGD", lr=lr), hooks=hooks(dict(type="ClsEvaluator")))
     shown = report("exp/slow", "exp/fast")
     assert shown.sections["Config differences"] == ["Key", "slow", "fast", "optimizer.lr", "0.01", "0.1"]
     assert set(shown.values("figure", "data-tag")) == {tag for row in rows("exp/fast") for tag in row} - {"step"}
     lowest, step = min((row["val/loss"], row["step"]) for row in rows("exp/slow") if "val/loss" in row)
-    assert f"val/loss|lowest|{lowest:.4g}|at {step}" in "|".join(shown.sections["Best figures"])
+    assert f"val/loss|lowest|{lowest:.4g}|at {step}" in "|".join(shown.sections["Best metrics"])
     assert {"data", "step", "validation", "saving", "ClsEvaluator"} <= set(shown.sections["Where the time went"])
     assert shown.values("span", "data-status") == ["finished"] * 2
-    assert (runs.RECORD, runs.RECORD_VERSION) == (folder.RECORD, folder.RECORD_VERSION)
+    assert "the best, live weights" in shown.sections[""]
 
 
 class Reporter(HookBase):
@@ -95,6 +94,7 @@ def test_names_stay_text_and_the_page_loads_nothing():
     def shown_with(text):
         time = {"parts": {text: 1.0}, "hooks": {text: 0.5}}
         record = dict(status=text, config={text: text}, best={"name": text, "value": 1}, time=time, command=[text])
+        record |= dict(error=text, counted={text: 1}, bad_samples=[text], stop_reason=text)
         run = written(text, [{f"val/{text}": 1, f"{text}/\x1b\ud800": 2}], record)
         Path(run, "samples").mkdir()
         Path(run, "samples", f"step_1_{text}.png").write_bytes(image_bytes(picture()))
@@ -129,17 +129,17 @@ def test_any_values_are_drawn_inside_their_chart(values):
 
 def test_a_few_grids_of_each_series_are_embedded_the_last_first(monkeypatch):
     Path(written("run"), "samples").mkdir()
-    pictures = {step: image_bytes(picture(step)) for step in range(1, 11)}
-    for step, data in pictures.items():
+    drawn = {step: image_bytes(picture(step)) for step in range(1, 11)}
+    for step, data in drawn.items():
         Path(f"run/samples/step_{step}_digits.png").write_bytes(data)
     sources = report("run").values("img", "src")
-    assert [base64.b64decode(source.partition(",")[2]) for source in sources] == [pictures[n] for n in (1, 4, 7, 10)]
-    monkeypatch.setattr(page, "_GRID_BYTES_A_PAGE", 1.5 * len(pictures[10]))
+    assert [base64.b64decode(source.partition(",")[2]) for source in sources] == [drawn[n] for n in (1, 4, 7, 10)]
+    monkeypatch.setattr(pictures, "_GRID_BYTES_A_PAGE", 1.5 * len(drawn[10]))
     assert report("run").sections["Samples"] == ["run", "digits", "1 of 10", "step 10"]
 
 
-def test_a_value_loss_is_no_validation_figure():
-    best = report(written("run", [{"value_loss": 1, "train/loss": 2}])).sections["Best figures"]
+def test_a_value_loss_is_no_validation_metric():
+    best = report(written("run", [{"value_loss": 1, "train/loss": 2}])).sections["Best metrics"]
     assert "train/loss" in best
 
 
@@ -147,6 +147,34 @@ def test_large_groups_of_tags_fold_away_in_their_natural_order():
     shown = report(written("run", [{f"norm/layer{n}": n for n in range(30)} | {"train/loss": 1}]))
     assert shown.values("figure", "data-tag") == ["train/loss", *(f"norm/layer{n}" for n in range(30))]
     assert shown.values("details", "class") == ["group"]
+
+
+def test_runs_are_found_at_any_depth_and_each_once():
+    for name in ("exp/top", "exp/a/b/c/d/deep", "exp/top/tuned", "exp/.hidden/run"):
+        written(name)
+    Path("exp/a/loop").symlink_to("..")
+    assert "deep · top · tuned | pimm report" in report("exp").sections[""]
+
+
+def test_a_failed_run_says_why_and_what_it_left_out():
+    data = dict(train=dict(type=Points, broken=[3], poisoned=[5]), max_bad_samples=1)
+    train("skipping", data=data, on_nonfinite="skip")
+    with pytest.raises(FloatingPointError):
+        train("failing", data=data)
+    shown = report("skipping", "failing")
+    assert list(shown.sections)[1] == "Why it failed"
+    assert "The loss is not finite at step" in "".join(shown.sections["Why it failed"])
+    counted = "|".join(shown.sections["Skipped and counted"])
+    assert "skipping|data/bad_samples|" in counted
+    assert "skipping|train/skipped_steps|" in counted
+    assert "Sample 3 failed to load" in counted
+
+
+def test_a_metric_s_direction_is_the_run_s_and_test_results_are_shown():
+    record = dict(best=dict(name="regret", value=1.0, higher_is_better=False))
+    Path(written("run", [{"val/regret": 1}, {"val/regret": 2}], record), "result").mkdir()
+    Path("run/result/metrics.json").write_text('{"format_version": 1, "mIoU": 0.5}')
+    assert "|".join(report("run").sections["Best metrics"]) == "Metric|run|val/regret|lowest|1|at 1|mIoU|tested|0.5"
 
 
 def test_a_folder_of_runs_stands_for_them_under_names_that_differ():

@@ -1,6 +1,7 @@
 """Exit statuses and messages of `pimm train`, without starting a process."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -53,19 +54,37 @@ def test_mistakes_exit_with_2_and_make_no_folder(tmp_path, capsys, text, options
     assert {path.name for path in tmp_path.iterdir()} <= {"c.py"}
 
 
-def test_a_failure_exits_with_1_and_a_traceback(capsys):
+def test_a_failed_sample_is_a_short_message_with_the_user_s_own_frames(capsys):
     Path("c.py").write_text(CONFIG)
-    assert main(["train", "--config-file", "c.py", "--options", "data.train.broken=[3]"]) == 1
-    assert "Traceback" in capsys.readouterr().err
+    assert main(["train", "c.py", "--options", "data.train.broken=[3]", "save_path=run"]) == 1
+    message = capsys.readouterr().err
+    assert "Sample 3 failed to load: OSError: unreadable file 3" in message
+    assert re.findall(r'File ".*?(\w+\.py)"', message) == ["support.py"]
+    assert "Traceback" in Path("run/train.log").read_text()
+
+
+def test_an_error_in_the_user_s_code_keeps_its_traceback(capsys):
+    Path("c.py").write_text(CONFIG + "class Broken(Net):\n    forward = lambda *_: 1 / 0\nmodel = dict(type=Broken)")
+    assert main(["train", "c.py"]) == 1
+    assert re.search("Traceback.*c.py.*ZeroDivisionError", capsys.readouterr().err, re.DOTALL)
+
+
+def test_a_stray_setting_gets_a_hint(capsys):
+    Path("c.py").write_text(CONFIG)
+    assert main(["train", "c.py", "epoch=1"]) == 2
+    assert "--options epoch=1" in capsys.readouterr().err
 
 
 def test_a_run_and_its_folder(capsys):
     Path("c.py").write_text(CONFIG)
     words = ["train", "--config-file", "c.py", "--options", "save_path=my run", "--options", "epoch=3"]
     assert main(words) == 0 and len(rows("my run")) == 9
-    assert "--logdir 'my run'" in capsys.readouterr().out.splitlines()[-1]
+    output = capsys.readouterr().out
+    assert "Plan: 9 steps in 3 rounds, SGD, learning rate 0.1" in output
+    assert "model_last.pth (the last, live weights)" in output
+    assert output.endswith("report 'my run'\n")
     record = json.loads(Path("my run/run.json").read_text())
-    assert (record["format_version"], record["status"], record["step"], record["threads"]) == (2, "finished", 9, 1)
+    assert (record["format_version"], record["status"], record["step"], record["threads"]) == (3, "finished", 9, 1)
     assert main([*words, "resume=True"]) == 0 and "is finished" in capsys.readouterr().out
 
 

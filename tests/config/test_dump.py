@@ -63,4 +63,4 @@ def test_a_lambda_trains_with_a_warning_and_is_not_repeated_silently(tmp_path, c
     assert train(tmp_path, model=dict(type=lambda: Net())).global_step == 6
     assert "model.type cannot be written" in caplog.text
     with pytest.raises(ConfigError, match="model.type could not be written"):
-        load_config(tmp_path / "config.py")
+        build_trainer(load_config(tmp_path / "config.py"))

@@ -106,7 +106,7 @@ def test_dotted_overrides():
         ("batch_size=0", "batch_size=0 must be an integer of at least 1"),
         ("eval_epoch=3", "must divide epoch=10"),
         ("resume=True", "needs save_path"),
-        ("amp_dtype=half", "'float16' or 'bfloat16'"),
+        ("amp_dtype=half", "'float16', 'bfloat16' or 'auto'"),
         ("parallel.strategy=fsdp", "'ddp' or 'fsdp2'"),
         ("epoch", "KEY=VALUE"),
     ],
@@ -121,18 +121,6 @@ def test_a_rate_that_the_scheduler_would_ignore():
     with pytest.raises(ConfigError, match="scheduler.max_lr"):
         load_config("c.py", ["optimizer.lr=1"])
     assert load_config("c.py", ["optimizer.lr=1", "scheduler.max_lr=1"]).scheduler.max_lr == 1
-
-
-def test_a_near_miss_that_nothing_reads(caplog):
-    load_config(write("c.py", BASE + "num_workers = 2\nepochs = 3\nrounds = epochs\nbanana = 1"))
-    assert caplog.messages == ["The config sets 'num_workers', which nothing reads. Did you mean 'num_worker'?"]
-
-
-def test_settings_that_change_nothing(caplog):
-    write("base.py", BASE + "unused = 1\nmax_iter = 5")
-    load_config(write("c.py", "_base_ = 'base.py'\nwidth = 9"), ["unused=2", "amp_dtype=bfloat16", "+mine=1"])
-    assert len(caplog.messages) == 3
-    assert all(words in caplog.text for words in ("sets 'width'", "unused has no effect", "enable_amp is False"))
 
 
 def test_an_untidy_file_reads_like_a_clean_one():

@@ -193,3 +193,30 @@ def test_one_of_several_rivals_gets_the_lease_even_if_its_answer_is_lost(url, pr
 def test_a_missing_bucket_is_named_before_training(bucket):
     with pytest.raises(StorageError, match=f"{bucket}-not/run.* could not be written"):
         train(f"{bucket}-not/run")
+
+
+def test_a_missing_manifest_deletes_no_checkpoint(url):
+    straight = train("straight")
+    train_until(4, url)
+    remote.delete(f"{url}/model/manifest.json")
+    new_machine()
+    resumed = train(url, resume="auto")
+    assert resumed.start_epoch == 1
+    assert_same(resumed, straight)
+
+
+def test_a_checkpoint_that_could_not_be_uploaded_is_uploaded_by_the_next_job(url, monkeypatch):
+    upload_file = remote.upload
+
+    def refuse_checkpoints(path, target):
+        if target.endswith(".pth"):
+            raise StorageError("the bucket is down")
+        upload_file(path, target)
+
+    with monkeypatch.context() as outage:
+        outage.setattr(remote, "upload", refuse_checkpoints)
+        with pytest.raises(CheckpointError, match="the bucket is down"):
+            train(url, epoch=1)
+    resumed = train(url, resume="auto")
+    assert resumed.start_epoch == 1
+    assert_same(resumed, train("straight"))

@@ -285,7 +285,7 @@ def test_a_pointcept_checkpoint_resumes_at_its_round(tmp_path):
     assert_same(train(tmp_path / "b", resume=True, weight=str(tmp_path / "theirs.pth")), train(tmp_path / "c"))
 
 
-@pytest.mark.parametrize("name", ["run_format_1", "sharded_run_format_1"])
+@pytest.mark.parametrize("name", ["run_format_1", "sharded_run_format_1", "run_format_2", "sharded_run_format_2"])
 def test_stored_runs_still_resume(tmp_path, name):
     """Each was stopped after step 4 of `STORED`, the sharded one on two ranks. Never write them again."""
     shutil.copytree(Path(__file__).parents[1] / "data" / name, tmp_path / "old")

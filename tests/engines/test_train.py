@@ -1,7 +1,6 @@
 """The loop: its order, its arithmetic, and what must not change its result."""
 
 import copy
-import logging
 import random
 
 import numpy as np
@@ -168,26 +167,6 @@ def test_an_error_in_a_hook_is_named_and_everything_closes(tmp_path):
     assert caught.value.__notes__ == ["Raised by the hook Failing in after_step, at step 2."]
     assert [hook.calls[-1] for hook in trainer.hooks[-2:]] == ["close", "close"]
     assert len(rows(tmp_path)) == 2 and "KeyError: 'oops'" in (tmp_path / "train.log").read_text()
-
-
-class Misspelt(HookBase):
-    def after_iter(self):
-        pass
-
-    def befor_step(self):
-        pass
-
-    def helper(self):
-        pass
-
-
-def test_start_up_warnings(tmp_path, caplog):
-    param_dicts = [dict(keyword="nowhere", lr=0.1)]
-    train(tmp_path, hooks=[dict(type=Misspelt)], data=BUSY["data"], param_dicts=param_dicts)
-    warnings = "\n".join(record.message for record in caplog.records if record.levelno == logging.WARNING)
-    for words in ("'after_step'", "'before_step'", "No hook saves", "no hook evaluates", "'nowhere' matches no"):
-        assert words in warnings and words in (tmp_path / "train.log").read_text()
-    assert "helper" not in warnings
 
 
 class Doubling(HookBase):

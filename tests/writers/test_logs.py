@@ -176,7 +176,7 @@ def test_a_run_speaks_after_the_program_has_configured_logging(tmp_path, change)
 class Redraw(HookBase):
     def after_step(self):
         self.trainer.logger.info("[red]text[/red] \x1b[2J")
-        self.trainer.logs.dispatcher.console.refresh()
+        self.trainer.metrics.logs.dispatcher.console.refresh()
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

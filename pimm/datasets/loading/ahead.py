@@ -34,13 +34,16 @@ class ReadAhead:
             first = self._planned[-1][0] + stride if self._planned else number
             self._plan(dataset, indices_of, range(first, steps, stride), most_blocks)
         _, samples, count = self._planned.popleft()
-        self._samples, self._blocks = self._samples - samples, self._blocks - count
+        self._samples = self._samples - samples
+        self._blocks = self._blocks - count
 
     def _plan(self, dataset: Any, indices_of: Callable[[int], Iterable[int]], steps: range, most_blocks: int) -> None:
         wanted: list[tuple[blocks.RemoteFile, int]] = []
-        earlier, self._requested = self._requested, set()
+        earlier = self._requested
+        self._requested = set()
         for step in steps:
-            indices, before = list(indices_of(step)), self._blocks
+            indices = list(indices_of(step))
+            before = self._blocks
             for span in (span for index in indices for span in dataset.remote_spans(index)):
                 if self._blocks >= most_blocks:
                     break

@@ -40,15 +40,15 @@ def cut(ids: Sequence[Any], lengths: Sequence[int], budget: int, is_padded: bool
 
     runs: list[slice] = []
     for start in range(0, len(lengths), unit):
-        own = slice(start, start + unit)
-        if runs and size(longer := slice(runs[-1].start, own.stop)) <= budget:
+        rows = slice(start, start + unit)
+        if runs and size(longer := slice(runs[-1].start, rows.stop)) <= budget:
             runs[-1] = longer
             continue
-        runs.append(own)
-        if size(own) > budget:
-            name = " mixed with ".join(map(str, ids[own]))
-            note = f"Sample {name} has size {size(own)}, above micro_batch_budget={budget}, and runs alone."
-            tally.count(OVER_BUDGET, len(ids[own]), note)
+        runs.append(rows)
+        if size(rows) > budget:
+            name = " mixed with ".join(map(str, ids[rows]))
+            note = f"Sample {name} has size {size(rows)}, above micro_batch_budget={budget}, and runs alone."
+            tally.count(OVER_BUDGET, len(ids[rows]), note)
     return runs
 
 

@@ -39,7 +39,10 @@ def _length_of(loader: Any) -> int | None:
 
 
 class CustomFeed(IteratorFeed):
-    """Each item of `loader` is a micro-batch. Other attributes are the loader's."""
+    """The feed of a subclass's own loader, each of whose items is a micro-batch. Other attributes are the loader's.
+
+    It never reads ahead, since such a loader may make its batches from the model as it is now.
+    """
 
     def __init__(self, loader: Any, batching: Batching) -> None:
         super().__init__(getattr(loader, "dataset", None), batching)
@@ -49,10 +52,10 @@ class CustomFeed(IteratorFeed):
         self._restored: Any = None
         if getattr(loader, "persistent_workers", False):
             logger.info("The training loader's workers restart at each pass, which gives them that pass's seeds.")
-        self._length = self._own_steps = self._steps_per_pass = _length_of(loader)
+        self._length = self._steps_of_this_rank = self._steps_per_pass = _length_of(loader)
         if self._length is not None:
-            self._own_steps = self._length // batching.accumulation or min(self._length, 1)
-            self._steps_per_pass = batching.ranks.fewest(self._own_steps)
+            self._steps_of_this_rank = self._length // batching.accumulation or min(self._length, 1)
+            self._steps_per_pass = batching.ranks.fewest(self._steps_of_this_rank)
             self.steps_per_epoch = self._steps_per_pass * batching.passes
 
     def begin_round(self, round_index: int) -> None:
@@ -62,19 +65,22 @@ class CustomFeed(IteratorFeed):
                 "fixes the steps in a round and the schedule. Keep it constant, or give it no __len__ and set max_iter."
             )
         if self.pass_index < round_index * self.batching.passes:
-            self.pass_index, self._given = round_index * self.batching.passes, 0
+            self.pass_index = round_index * self.batching.passes
+            self._given = 0
 
     def read_pass(self) -> Iterator[Step]:
         batching = self.batching
         base = derive_seed(batching.seed, "loader", self.pass_index, batching.ranks.rank)
-        batches, first = self._open(base), self._given if has_state(self.loader) else 0
+        batches = self._open(base)
+        first = self._given if has_state(self.loader) else 0
         if first < self._given:
             logger.info(f"The training loader has no state_dict, so it is fast-forwarded through {self._given} steps.")
         for number in itertools.count(first):
             seed_host(seed_at(base, number + 1))
             step = Step([])
             for data in itertools.islice(batches, batching.accumulation):
-                step.micro_batches.append(MicroBatch(data, (), samples := count_samples(data)))
+                samples = count_samples(data)
+                step.micro_batches.append(MicroBatch(data, (), samples))
                 step.samples += samples
             if number < self._given:
                 continue
@@ -83,14 +89,15 @@ class CustomFeed(IteratorFeed):
             # A loader too short for one whole step still gives one, unless other ranks might have more of it.
             is_usable = is_whole or (step.micro_batches and number == 0 and batching.ranks.size == 1)
             if not is_usable or number == self._steps_per_pass:
-                if is_usable and number == self._own_steps:
+                if is_usable and number == self._steps_of_this_rank:
                     self.note_length(is_longer=True)
                 return self._drop(step)
             yield step
 
     def end_pass(self, unused: Iterator[Step]) -> None:
         self._drop(next(unused, Step([])))
-        self.pass_index, self._given = self.pass_index + 1, 0
+        self.pass_index = self.pass_index + 1
+        self._given = 0
 
     def _drop(self, step: Step) -> None:
         if step.samples:
@@ -102,18 +109,20 @@ class CustomFeed(IteratorFeed):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(self.pass_index)
         forget_workers(self.loader)
-        restored, self._restored = self._restored, None
+        restored = self._restored
+        self._restored = None
         if restored is None:
             return iter(self.loader)
         self.loader.load_state_dict(restored)
         return iter(self.loader) if self._given else restarted_if_spent(self.loader)
 
     def state_dict(self) -> dict[str, Any]:
-        own = self.loader.state_dict() if self._restored is None and has_state(self.loader) else self._restored
-        return {"pass": self.pass_index, "given": self._given, "loader": own}
+        of_loader = self.loader.state_dict() if self._restored is None and has_state(self.loader) else self._restored
+        return {"pass": self.pass_index, "given": self._given, "loader": of_loader}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.pass_index, self._given = state["pass"], state["given"]
+        self.pass_index = state["pass"]
+        self._given = state["given"]
         self._restored = state["loader"] if has_state(self.loader) else None
 
     def signature(self) -> dict[str, Any]:

@@ -49,8 +49,12 @@ class Batching:
         return self.batch_size // self.ranks.size
 
     def signature(self) -> dict[str, Any]:
-        own = {"step_size": self.batch_size * self.accumulation, "seed": self.seed, "passes_per_round": self.passes}
-        return own | (self.packing.signature() if self.packing else {})
+        signature = {
+            "step_size": self.batch_size * self.accumulation,
+            "seed": self.seed,
+            "passes_per_round": self.passes,
+        }
+        return signature | (self.packing.signature() if self.packing else {})
 
 
 class Feed:
@@ -86,7 +90,8 @@ class Feed:
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
-        self._dataset, self._is_dataset_exposed = dataset, True
+        self._dataset = dataset
+        self._is_dataset_exposed = True
 
     def steps(self, round_index: int, start: int) -> Generator[Step, None, None]:
         """This rank's steps of a round, from number `start` on. All ranks get equally many."""
@@ -124,7 +129,8 @@ class Feed:
 
     def close(self) -> None:
         """End the workers. The position stays."""
-        reader, self._reader = self._reader, None
+        reader = self._reader
+        self._reader = None
         if reader is not None:
             reader.close()
 
@@ -148,13 +154,18 @@ class IteratorFeed(Feed):
         self.begin_round(round_index)
         while self.pass_index < (round_index + 1) * self.batching.passes:
             steps = self.read_pass()
-            while step := self._sync_step_or_end(own := next(steps, None)):
+            while True:
+                local_step = next(steps, None)
+                step = self._sync_step_or_end(local_step)
+                if step is None:
+                    break
                 if given == self.steps_per_epoch:
                     self.overrun()
-                    return self.end_round()
+                    self.end_round()
+                    return
                 given += 1
                 yield step
-            self.end_pass(iter(()) if own is None else itertools.chain([own], steps))
+            self.end_pass(iter(()) if local_step is None else itertools.chain([local_step], steps))
         if given < (self.steps_per_epoch or 0):
             self.note_length(is_longer=False)
         self.end_round()

@@ -25,7 +25,8 @@ class StepFetcher:
     """Loads this rank's part of the step at (pass, number)."""
 
     def __init__(self, dataset: Any, batching: Batching) -> None:
-        self.dataset, self.length = dataset, len(dataset)
+        self.dataset = dataset
+        self.length = len(dataset)
         self.batching = batching
         self.size = batching.batch_size * batching.accumulation
         self.samples = SampleLoader(
@@ -113,8 +114,8 @@ class StepFetcher:
         slots = self._slots(self._pass_index, number)
         parts = self.batching.accumulation * ranks.size
         shares = (split_evenly(len(slots), parts, part) for part in range(ranks.rank, parts, ranks.size))
-        own = [slots[place] for share in shares for place in share]
-        return list(chain.from_iterable(own)) if self.batching.packing else own
+        taken = [slots[place] for share in shares for place in share]
+        return list(chain.from_iterable(taken)) if self.batching.packing else taken
 
     def _begin_pass(self, pass_index: int) -> None:
         self._pass_index = pass_index

@@ -44,7 +44,8 @@ def permutation(size: int, seed: int) -> np.ndarray:
 
 def permute(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Where a permutation of range(size) sends `positions`, without building all of it."""
-    side, shift = np.uint64(math.isqrt(max(size - 1, 3)) + 1), np.uint64(32)
+    side = np.uint64(math.isqrt(max(size - 1, 3)) + 1)
+    shift = np.uint64(32)
     keys = [np.uint64(derive_seed(seed, turn)) for turn in range(_FEISTEL_ROUNDS)]
 
     def network(values: np.ndarray) -> np.ndarray:
@@ -90,9 +91,11 @@ class ShuffledOrder:
         if held_epoch != epoch or start < first or stop > first + len(indices):
             seed = derive_seed(self.seed, "order", epoch)
             if self.size <= _SORT_LIMIT:
-                first, indices = 0, permutation(self.size, seed)
+                first = 0
+                indices = permutation(self.size, seed)
             else:
                 positions = np.arange(start, min(max(stop, start + _BLOCK), self.size))
-                first, indices = start, permute(positions, self.size, seed)
+                first = start
+                indices = permute(positions, self.size, seed)
             self._window = (epoch, first, indices)
         return indices[start - first : stop - first]

@@ -12,8 +12,8 @@ class StepSet:
         self.ranges = [range(first, last + 1) for first, last in pairs]
 
     def __contains__(self, step: object) -> bool:
-        return bool(self.ranges) and any(step in own for own in self.ranges)
+        return bool(self.ranges) and any(step in steps for steps in self.ranges)
 
     def through(self, last: int) -> set[int]:
         """Those up to `last`."""
-        return {step for own in self.ranges for step in range(own.start, min(own.stop, last + 1))}
+        return {step for steps in self.ranges for step in range(steps.start, min(steps.stop, last + 1))}

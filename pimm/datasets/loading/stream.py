@@ -134,14 +134,16 @@ class StepProducer:
 
     def seek(self, position: Position) -> None:
         """Put the dataset at `position`. Reading from there leaves it as it then is, with what hooks did meanwhile."""
-        self._sought, self.source.pass_index = position, position["epoch"]
+        self._sought = position
+        self.source.pass_index = position["epoch"]
         if position["stream"] is not None:
             self.stream.load_state_dict(position["stream"])
 
     def use(self, dataset: Any, position: Position) -> None:
         """Take the dataset that a hook has put in place of the old one, if it did."""
         if dataset is not self.source.dataset:
-            self.source.dataset, self.source.is_stateful = dataset, has_state(dataset)
+            self.source.dataset = dataset
+            self.source.is_stateful = has_state(dataset)
             self.seek(position)
 
     def __call__(self, position: Position) -> Iterator[tuple[Step, Position]]:
@@ -149,7 +151,8 @@ class StepProducer:
         if position is not self._sought:
             self.seek(position)
         self._sought = None
-        number, exhausted = position["step"], position.get("exhausted", False)
+        number = position["step"]
+        exhausted = position.get("exhausted", False)
         for epoch in itertools.count(position["epoch"]):
             items = iter(()) if exhausted else self.stream.read(epoch)
             while len(chunk := list(itertools.islice(items, size))) == size:
@@ -160,7 +163,8 @@ class StepProducer:
             elif chunk:
                 tally.count(DROPPED, len(chunk))
             yield Step([], 0, tally.collect()), self._position(epoch + 1, 0)
-            number, exhausted = 0, False
+            number = 0
+            exhausted = False
 
     def _position(self, epoch: int, number: int) -> Position:
         return {"epoch": epoch, "step": number, "stream": self.stream.state_dict()}
@@ -174,7 +178,8 @@ class StepProducer:
             ids, samples = map(list, zip(*chunk[start : start + batching.per_rank], strict=True))
             micro_batches += join(batching, ids, samples, mixed)
         if batching.ranks.size > 1:
-            data, missing = micro_batches[-1].data, batching.accumulation - len(micro_batches)
+            data = micro_batches[-1].data
+            missing = batching.accumulation - len(micro_batches)
             micro_batches += [MicroBatch(deepcopy(data), (), 0) for _ in range(missing)]
         return Step(micro_batches, sum(batch.samples for batch in micro_batches), tally.collect())
 
@@ -213,9 +218,13 @@ class StreamLoader(IteratorFeed):
 
     def read_pass(self) -> Iterator[Step]:
         self._reader = self._reader or Reader.produce(partial(self.producer, self.position), self.batching.workers)
-        unread, self._unread, self._current = self._unread, [], self.pass_index
+        unread = self._unread
+        self._unread = []
+        self._current = self.pass_index
         for step, position in itertools.chain(unread, self._reader):
-            self._before, self.position, self._last = self.position, position, [(step, position)]
+            self._before = self.position
+            self.position = position
+            self._last = [(step, position)]
             if not step.micro_batches:
                 self.events += step.events
                 return
@@ -223,7 +232,8 @@ class StreamLoader(IteratorFeed):
 
     def overrun(self) -> None:
         """The next round begins with that step."""
-        self._unread, self.position = self._last, self._before
+        self._unread = self._last
+        self.position = self._before
         self.note_length(is_longer=True)
 
     def end_pass(self, unused: Iterator[Step]) -> None:

@@ -104,10 +104,10 @@ def _serve(function: Callable[[Any], Any], pipe: Any, probe: Any, parent: int, n
         while True:
             position = pipe.recv()
             try:
-                parcel = pack(function(position))
+                message = pack(function(position))
             except Exception as error:
-                parcel = pack(Failure.of(error))
-            pipe.send_bytes(parcel)
+                message = pack(Failure.of(error))
+            pipe.send_bytes(message)
 
 
 def _answer(probe: Any, thread: int) -> None:
@@ -120,7 +120,8 @@ def _answer(probe: Any, thread: int) -> None:
 
 class _Worker:
     def __init__(self, function: Callable[[Any], Any], number: int, count: int) -> None:
-        (self.pipe, pipe), (self.probe, probe) = multiprocessing.Pipe(), multiprocessing.Pipe()
+        self.pipe, pipe = multiprocessing.Pipe()
+        self.probe, probe = multiprocessing.Pipe()
         self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         arguments = (function, pipe, probe, os.getpid(), number, count)
         self.process = multiprocessing.Process(
@@ -186,7 +187,7 @@ class _Pool(Reader):
     def __next__(self) -> Any:
         if not self._awaited or (item := self._awaited[0].results.get()) is None:
             self._awaited.clear()
-            if (worker := next((own for own in self._workers if not own.process.is_alive()), None)) is None:
+            if (worker := next((worker for worker in self._workers if not worker.process.is_alive()), None)) is None:
                 raise StopIteration
             item = EOFError()  # It had delivered all that it was asked for, and its death is no less a fault.
         else:
@@ -208,7 +209,8 @@ class _Pool(Reader):
         return ""
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
+        workers = self._workers
+        self._workers = []
         self._awaited.clear()
         if os.getpid() != self._pid:
             return

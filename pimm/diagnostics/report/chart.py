@@ -45,8 +45,8 @@ class Axis:
         spacing = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
         if whole or self.is_log:
             spacing = max(spacing, 1)
-        marks = np.arange(math.ceil(self.low / spacing), math.floor(self.high / spacing) + 1) * spacing
-        values = 10.0**marks if self.is_log else marks
+        multiples = np.arange(math.ceil(self.low / spacing), math.floor(self.high / spacing) + 1) * spacing
+        values = 10.0**multiples if self.is_log else multiples
         return list(zip(self.place(values).tolist(), map(_tick_text, values.tolist()), strict=True))
 
 

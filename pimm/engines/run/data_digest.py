@@ -46,7 +46,7 @@ class DataDigest(NamedTuple):
             "contents": _digest(list(files.values())),
             # A remote file is known by its version, which means nothing at another URL.
             "contents_at": redact(root) if is_remote else "disk",
-            "ids": _digest(_sample_ids(dataset)),
+            "ids": None if is_remote else _digest(_sample_ids(dataset)),  # Reading them would fetch much of the data.
         }
         return cls(summary, files)
 
@@ -62,7 +62,7 @@ class DataDigest(NamedTuple):
         if saved["names"] != current["names"] or (compares_contents and saved["contents"] != current["contents"]):
             named = _changed_files(_read_listing(run), self.files, compares_contents)
             return named or f"its files have changed (there were {saved['files']}, and are {current['files']})"
-        if saved["ids"] != current["ids"]:
+        if saved["ids"] and current["ids"] and saved["ids"] != current["ids"]:
             return "it has other samples, or the same in another order"
         return None
 

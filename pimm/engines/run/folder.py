@@ -19,7 +19,7 @@ import torch
 import pimm
 from pimm.checkpoint.remote_store import RemoteStore
 from pimm.checkpoint.saver import BackgroundSaver, Saver
-from pimm.checkpoint.store import CheckpointStore, is_sealed
+from pimm.checkpoint.store import CheckpointStore, has_checksum
 from pimm.config import Config, project_code
 from pimm.config.dump import dump_config
 from pimm.config.literal import LiteralConfig
@@ -193,7 +193,7 @@ class RunDir:
         if not overwrites:
             logger.info(f"{self.location} holds a run without a checkpoint, so it starts again from step 0.")
         elif (path / RECORD).exists():
-            checkpoints = filter(is_sealed, self.local_store.entries())
+            checkpoints = filter(has_checksum, self.local_store.entries())
             for entry in [*_matching(path, (*LOGS, f"{splits.FOLDER}/rank_*.json")), *checkpoints]:
                 remove(entry)
         self._move_aside(path, [*_matching(path, (*LOGS, *_RESULTS)), *self.local_store.entries()])

@@ -68,15 +68,16 @@ def _check_match(cfg: Config, module: nn.Module, state: Mapping[str, Any], is_re
     loaded = [key for key in state if key in known]
     missing = [key for key in keys if key not in state]
     unexpected = [key for key in state if key not in known]
-    theirs, ours, gain = _best_rewriting(unexpected, missing)
+    saved_prefix, live_prefix, gain = _best_rewriting(unexpected, missing)
     matches_little = len(loaded) < _LEAST_SHARE * min(len(keys), len(state))
     if not matches_little and (is_rewritten or gain <= len(loaded)):
         return
     remedy = "CheckpointLoader's keywords and replacement can rewrite them."
     if gain:
         remedy = (
-            f"With the prefix {theirs!r} read as {ours!r}, {gain} more would: add "
-            f"dict(type='CheckpointLoader', keywords='module.{theirs}', replacement='module.{ours}') to hooks."
+            f"With the prefix {saved_prefix!r} read as {live_prefix!r}, {gain} more would: add "
+            f"dict(type='CheckpointLoader', keywords='module.{saved_prefix}', replacement='module.{live_prefix}') "
+            "to hooks."
         )
     counts = describe(LoadReport(loaded, missing, unexpected))
     amount = f"Only {some(loaded)}" if loaded else "No key"
@@ -91,12 +92,12 @@ def _best_rewriting(unexpected: list[str], missing: list[str]) -> tuple[str, str
             prefixes_of_ending.setdefault(ending, []).append(prefix)
     votes: Counter[tuple[str, str]] = Counter()
     for key in unexpected:
-        for theirs, ending in _cuts(key):
-            votes.update((theirs, ours) for ours in prefixes_of_ending.get(ending, ()))
+        for saved_prefix, ending in _cuts(key):
+            votes.update((saved_prefix, live_prefix) for live_prefix in prefixes_of_ending.get(ending, ()))
     if not votes:
         return "", "", 0
-    (theirs, ours), gain = votes.most_common(1)[0]
-    return theirs, ours, gain
+    (saved_prefix, live_prefix), gain = votes.most_common(1)[0]
+    return saved_prefix, live_prefix, gain
 
 
 def _cuts(key: str) -> list[tuple[str, str]]:

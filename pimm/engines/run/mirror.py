@@ -53,12 +53,14 @@ class Mirror:
     """Rank 0's. It takes the lease on `url`, and holds it until `release`."""
 
     def __init__(self, folder: Path, url: RemotePath) -> None:
-        self.folder, self.url = folder, url
+        self.folder = folder
+        self.url = url
         self.lease = Lease(url)
         self._uploaded: dict[str, object] = {}  # Each file's local stamp, when it was last alike in both places.
         self._listed: set[str] = set()
         self._indexes: set[Path] = set()
-        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 
     def download(self, usual: list[str]) -> None:
@@ -81,16 +83,19 @@ class Mirror:
         self._thread.start()
 
     def _keep_up(self) -> None:
-        pause, is_failing = 0.0, False
+        pause = 0.0
+        is_failing = False
         while not self._stopped.wait(pause) and self.lease.loss is None:
             start = time.monotonic()
             try:
                 self.sync()
-                pause, is_failing = max(_SECONDS, (time.monotonic() - start) / _MOST_SHARE), False
+                pause = max(_SECONDS, (time.monotonic() - start) / _MOST_SHARE)
+                is_failing = False
             except StorageError as error:
                 if not is_failing and self.lease.loss is None:
                     logger.warning(f"The logs are not being uploaded, and training goes on: {error}")
-                pause, is_failing = _SECONDS, True
+                pause = _SECONDS
+                is_failing = True
 
     def sync(self) -> None:
         """Upload what has changed and delete what has gone. When it returns, the lease was this job's a moment ago."""

@@ -137,14 +137,14 @@ def as_path(path: PathLike) -> AnyPath:
 
 def local_output(path: PathLike) -> Path:
     """A path that a command is to write to. As a `Path`, a URL would become a local folder named `s3:`."""
-    if isinstance(own := as_path(path), RemotePath):
-        raise ConfigError(f"The output {own.url!r} must be a local path. Copy it to the storage afterwards.")
-    return own
+    if isinstance(parsed := as_path(path), RemotePath):
+        raise ConfigError(f"The output {parsed.url!r} must be a local path. Copy it to the storage afterwards.")
+    return parsed
 
 
 def absolute(path: PathLike) -> str:
-    own = as_path(path)
-    return own.url if isinstance(own, RemotePath) else os.path.abspath(own)
+    parsed = as_path(path)
+    return parsed.url if isinstance(parsed, RemotePath) else os.path.abspath(parsed)
 
 
 def join(folder: PathLike, name: str) -> AnyPath:
@@ -194,7 +194,9 @@ def prefetch_file(url: str) -> None:
 
 class _Stream(io.RawIOBase):
     def __init__(self, file: RemoteFile) -> None:
-        self.file, self.name, self._position = file, file.entry.url, 0
+        self.file = file
+        self.name = file.entry.url
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -229,10 +231,10 @@ def open_file(path: PathLike) -> BinaryIO:
 
 def write_file(path: PathLike, data: bytes) -> None:
     """Readers see the whole file or none of it."""
-    if isinstance(own := as_path(path), RemotePath):
-        remote.write(own.url, data)
+    if isinstance(parsed := as_path(path), RemotePath):
+        remote.write(parsed.url, data)
     else:
-        write_atomically(own, data)
+        write_atomically(parsed, data)
 
 
 def list_files(folder: PathLike, recursive: bool = False) -> list[str]:

@@ -44,22 +44,25 @@ class RemoteFile:
     """One version of a file. Threads may share it. The longer it is read in order, the further it fetches ahead."""
 
     def __init__(self, entry: remote.Entry) -> None:
-        self.entry, self.size = entry, entry.size
+        self.entry = entry
+        self.size = entry.size
         self._prefix = str(cache_dir("blocks-v1", hashlib.blake2b(ascii(entry).encode(), digest_size=16).hexdigest()))
         self._streak = self._streak_start = self._last_stop = self._requested = 0
 
     def blocks(self, start: int, stop: int) -> range:
         """The numbers of the blocks that hold these bytes."""
-        return range(start // BLOCK_BYTES, -(-min(stop, self.size) // BLOCK_BYTES))
+        return range(start // BLOCK_BYTES, math.ceil(min(stop, self.size) / BLOCK_BYTES))
 
     def read(self, offset: int, size: int) -> bytes:
         """`size` bytes, or fewer at the end of the file."""
-        stop, parts = min(offset + size, self.size), []
+        stop = min(offset + size, self.size)
+        parts = []
         numbers = self.blocks(offset, stop) if offset < stop else range(0)
         self._fetch_ahead(offset, stop)
         for number in numbers:
             first = number * BLOCK_BYTES
-            start, end = max(offset - first, 0), min(stop - first, BLOCK_BYTES)
+            start = max(offset - first, 0)
+            end = min(stop - first, BLOCK_BYTES)
             while (part := self._read_cached(number, start, end)) is None:
                 fetched = self.fetch(range(number, min(numbers.stop, number + _BLOCKS_PER_REQUEST)), waits=True)
                 if number in fetched:
@@ -70,8 +73,11 @@ class RemoteFile:
 
     def _fetch_ahead(self, start: int, stop: int) -> None:
         if not 0 <= start - self._last_stop <= _BLOCKS_PER_REQUEST * BLOCK_BYTES:
-            self._streak, self._streak_start, self._requested = 0, start, 0
-        self._streak, self._last_stop = self._streak + 1, stop
+            self._streak = 0
+            self._streak_start = start
+            self._requested = 0
+        self._streak = self._streak + 1
+        self._last_stop = stop
         if self._streak >= _READS_IN_ORDER:
             wanted = self.blocks(stop, stop + 4 * (stop - self._streak_start))[: blocks_ahead(4)]
             if self._requested < wanted.start + len(wanted) // 2:
@@ -126,8 +132,8 @@ class RemoteFile:
         """Fetch the blocks that are neither cached nor on their way, and return those. `waits` for the first one."""
         fetched = {}
         with self._using_cache(), ExitStack() as locks:
-            own = [n for n in numbers if locks.enter_context(self._claim(n, waits and n == numbers[0]))]
-            for run in _runs(own):
+            claimed = [n for n in numbers if locks.enter_context(self._claim(n, waits and n == numbers[0]))]
+            for run in _runs(claimed):
                 data = memoryview(self._request(run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, self.size)))
                 _make_room(Path(self._prefix).parent, len(data))
                 for place, number in enumerate(run):
@@ -191,7 +197,8 @@ def _make_room(folder: Path, size: int) -> None:
     """Add `size` bytes to the count that all processes share, and evict if that passes the limit."""
     with _locked(folder.with_suffix(".size")) as descriptor:
         assert descriptor is not None
-        used, limit = int.from_bytes(os.pread(descriptor, 8, 0), "little") + size, cache_limit()
+        used = int.from_bytes(os.pread(descriptor, 8, 0), "little") + size
+        limit = cache_limit()
         if used > limit:
             used = _evict(folder, limit * 3 // 4 - size) + size
         os.pwrite(descriptor, used.to_bytes(8, "little"), 0)
@@ -217,6 +224,8 @@ def prefetch(blocks: Iterable[tuple[RemoteFile, int]]) -> None:
     places: dict[RemoteFile, dict[int, int]] = {}
     for place, (file, number) in enumerate(blocks):
         places.setdefault(file, {}).setdefault(number, place)
-    runs = [(min(own[n] for n in run), file, run) for file, own in places.items() for run in _runs(sorted(own))]
-    for _, file, run in sorted(runs, key=lambda request: request[0]):
+    requests = []
+    for file, place_of in places.items():
+        requests += [(min(place_of[number] for number in run), file, run) for run in _runs(sorted(place_of))]
+    for _, file, run in sorted(requests, key=lambda request: request[0]):
         remote.in_background(partial(file.fetch, run))

@@ -52,7 +52,7 @@ def _seconds_left(holder: dict[str, Any]) -> float:
 
 
 def is_held(folder: RemotePath) -> bool:
-    """Whether a job has shown life lately."""
+    """Whether a job has sent a heartbeat lately."""
     return _seconds_left(_latest(folder)[1]) > 0
 
 
@@ -60,7 +60,9 @@ class Lease:
     """Takes the folder, or raises `ConfigError`. `loss` is set once another job is found to have taken it over."""
 
     def __init__(self, folder: RemotePath) -> None:
-        self.folder, self._seconds, self._token = folder, _duration(), secrets.token_hex(8)
+        self.folder = folder
+        self._seconds = _duration()
+        self._token = secrets.token_hex(8)
         self.loss: StorageError | None = None
         self._url = str(folder / FOLDER / str(self._await_vacancy() + 1))
         try:
@@ -83,11 +85,11 @@ class Lease:
             logger.info(f"Waiting up to {math.ceil(left)} s to see whether the last job in {self.folder} is alive.")
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, holder["seconds"] / _RENEWALS / 4))
-            number, now = _latest(self.folder)
-            if not now:
+            number, current = _latest(self.folder)
+            if not current:
                 break
-            if now != holder:
-                raise self._refusal(now)
+            if current != holder:
+                raise self._refusal(current)
         return number
 
     def _refusal(self, holder: dict[str, Any]) -> ConfigError:

@@ -140,7 +140,12 @@ def entries(url: str, recursive: bool = False) -> list[Entry]:
 
 
 def _listing(client: Any, url: str, recursive: bool) -> list[Entry]:
-    infos = client.find(url, detail=True, on_error="raise").values() if recursive else client.ls(url, detail=True)
+    if not recursive:
+        infos = client.ls(url, detail=True)
+    elif url.startswith(("s3://", "s3a://")):  # One listing of all keys, which raises by itself.
+        infos = client.find(url, detail=True).values()
+    else:  # A walk, which would pass over a folder that fails.
+        infos = client.find(url, detail=True, on_error="raise").values()
     prefix = client._strip_protocol(url).rstrip("/") + "/"
     found = []
     for info in infos:
