@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -30,25 +31,32 @@ def table(page, heading):
 
 
 def hook_rows():
-    ours = ((head, line) for head, line in entries("hooks") if is_builtin(pimm.HOOKS.get(head.partition("(")[0])))
-    return [f"| `{head}` | {line} |" for head, line in ours]
+    """One row for each of pimm's hooks, under all of its names."""
+    names_by_summary = defaultdict(list)
+    for heading, summary in entries("hooks"):
+        name = heading.partition("(")[0]
+        if is_builtin(pimm.HOOKS.get(name)):
+            names_by_summary[summary].append(f"`{name}`")
+    return [f"| {', '.join(names)} | {summary} |" for summary, names in names_by_summary.items()]
 
 
 def key_rows():
-    special = {"hooks": "see [hooks](hooks.md)", "num_worker": "the cores, up to 16"}
-    special |= dict.fromkeys((*REQUIRED, "data.train"), "")
-    keys = (KEYS | NESTED_KEYS).items()
-    return [f"| `{name}` | {special.get(name, f'`{key.default!r}`')} | {key.meaning} |" for name, key in keys]
+    rows = []
+    for name, key in (KEYS | NESTED_KEYS).items():
+        has_plain_default = name not in (*REQUIRED, "data.train", "hooks", "num_worker", "train", "test", "parallel")
+        heading = f"{name}={key.default!r}" if has_plain_default else name
+        rows.append(f"| `{heading}` | {key.meaning} |")
+    return rows
 
 
 def command_rows():
-    return [f"| `pimm {name}` | {summary_of(module)} |" for name, module in commands().items()]
+    return [f"| `{name}` | {summary_of(module)} |" for name, module in commands().items()]
 
 
 TABLES = {
-    "Built-in hooks": ("hook-reference.md", hook_rows),
-    "Runtime keys": ("config-reference.md", key_rows),
-    "All commands": ("tools.md", command_rows),
+    "Built-in hooks": ("reference.md", hook_rows),
+    "Runtime keys": ("reference.md", key_rows),
+    "Commands": ("reference.md", command_rows),
 }
 
 
@@ -57,7 +65,8 @@ def test_a_table_agrees_with_the_code(heading):
     page, rows = TABLES[heading]
     if os.environ.get("PIMM_WRITE_TABLES"):
         path = ROOT / "docs" / page
-        path.write_text(path.read_text().replace("\n".join(table(page, heading)), "\n".join(rows())))
+        before, title, after = path.read_text().partition(f"## {heading}\n")
+        path.write_text(before + title + after.replace("\n".join(table(page, heading)), "\n".join(rows()), 1))
     assert table(page, heading) == rows(), "PIMM_WRITE_TABLES=1 pytest tests/test_docs.py -k table writes it anew."
 
 
@@ -92,7 +101,7 @@ def run_command(words, only_parse):
     elif words[:1] == ["pimm"] and only_parse:
         assert main([*words[1:], "--help"]) == 0
     elif words[:1] == ["pimm"]:
-        is_example = words[1] == "train" and not Path(words[words.index("--config-file") + 1]).exists()
+        is_example = words[1] == "train" and not Path(words[3 if words[2] == "--config-file" else 2]).exists()
         assert main([*words[1:], *(["--options", "max_iter=2", "num_worker=0"] if is_example else [])]) == 0
 
 

@@ -72,23 +72,27 @@ KEYS: dict[str, Key] = {
     "data": Key(None, DICT, "The datasets and the loader's stages. `data.train` is required."),
     "optimizer": Key(None, OPTIMIZERS, "One of torch's optimizers by name, or a list of them. Required."),
     "param_dicts": Key(None, LIST.optional(), "Parameter groups, chosen by a `keyword` in the parameter's name."),
-    "scheduler": Key(None, DICT.optional(), "Steps once per update. None is a constant rate."),
-    "hooks": Key(default_hooks(), LIST, "The hooks, in the order in which they run. Replaces the default list."),
+    "scheduler": Key(None, DICT.optional(), "The schedule of the learning rate. None is a constant learning rate."),
+    "hooks": Key(default_hooks(), LIST, "The hooks, in order. Replaces the default list."),
     "train": Key({"type": "DefaultTrainer"}, DICT, "The trainer's class."),
-    "test": Key({"type": "SemSegTester", "verbose": True}, DICT.optional(), "The tester of `pimm test`."),
+    "test": Key(
+        {"type": "SemSegTester", "verbose": True},
+        DICT.optional(),
+        "The tester of `pimm test`. By default `SemSegTester`.",
+    ),
     "custom_imports": Key(None, DICT.optional(), "`dict(imports=[...])`: modules that register your classes."),
     "seed": Key(None, _integer(0).optional(), "None draws one and records it."),
     "epoch": Key(100, COUNT, "Passes over the data in all."),
-    "eval_epoch": Key(None, COUNT.optional(), "The number of rounds. None is one round a pass."),
+    "eval_epoch": Key(None, COUNT.optional(), "The number of rounds. None is one round an epoch."),
     "max_iter": Key(None, COUNT.optional(), "The length of the run in steps, in place of `epoch`."),
     "batch_size": Key(16, COUNT, "Samples (or packs) in a micro-batch, over all ranks."),
     "batch_size_val": Key(None, COUNT.optional(), "Over all ranks. None is 1 per rank."),
     "batch_size_test": Key(None, COUNT.optional(), "Over all ranks. None is 1 per rank."),
     "gradient_accumulation_steps": Key(1, COUNT, "Micro-batches in a step. Multiplies `batch_size`."),
-    "micro_batch_budget": Key(
-        None, COUNT.optional(), "The most points or tokens in one forward pass on one rank. May change at a resume."
+    "micro_batch_budget": Key(None, COUNT.optional(), "The most points or tokens in one forward pass on one rank."),
+    "num_worker": Key(
+        min(16, os.cpu_count() or 1), _integer(0), "Loader processes over all ranks. By default the cores, up to 16."
     ),
-    "num_worker": Key(min(16, os.cpu_count() or 1), _integer(0), "Loader processes over all ranks. 0 starts none."),
     "prefetch_factor": Key(None, COUNT.optional(), "Steps that each worker reads ahead. None is 2."),
     "mix_prob": Key(
         0, _number("a number from 0 to 1", lambda value: 0 <= value <= 1), "Chance that a step's clouds merge in pairs."
@@ -115,16 +119,16 @@ KEYS: dict[str, Key] = {
         Kind("True, False or a dict", lambda value: isinstance(value, bool | Mapping)),
         "Use `torch.compile`. A dict holds its arguments.",
     ),
-    "enable_amp": Key(False, FLAG, "Run the model under autocast."),
+    "enable_amp": Key(False, FLAG, "Mixed precision, by autocast."),
     "amp_dtype": Key(
         "float16",
         _choice("float16", "bfloat16", "auto"),
-        'Of mixed precision: `"float16"`, with a loss scale, `"bfloat16"`, or `"auto"` for bfloat16 where it is fast.',
+        'Of mixed precision: `"float16"`, `"bfloat16"` or `"auto"`.',
     ),
     "eval_amp": Key(
         None,
         _choice(True, False, None),
-        "Autocast in validation and tests. None: off for the point-cloud evaluators and testers, else as `enable_amp`.",
+        "Mixed precision in evaluation. None is off for classes and clouds, else as `enable_amp`.",
     ),
     "clip_grad": Key(None, POSITIVE.optional(), "The largest global L2 norm of the gradient."),
     "on_nonfinite": Key(
@@ -133,7 +137,7 @@ KEYS: dict[str, Key] = {
     "on_out_of_memory": Key(
         "split", _choice("split", "error"), '`"split"` runs the step again in smaller micro-batches. `"error"` stops.'
     ),
-    "skip_steps": Key(None, STEPS.optional(), "Steps to pass over, as in `[7, (100, 120)]`. May be set at a resume."),
+    "skip_steps": Key(None, STEPS.optional(), "Steps to pass over, as in `[7, (100, 120)]`."),
     "sync_bn": Key(False, FLAG, "Share batch-norm statistics between ranks. Needs CUDA."),
     "find_unused_parameters": Key(False, FLAG, "Let DDP train a model that leaves parameters unused."),
     "empty_cache": Key(False, FLAG, "Free the CUDA cache after each step."),
@@ -170,7 +174,7 @@ NESTED_KEYS: dict[str, Key] = {
     "data.num_classes": Key(None, COUNT.optional(), "Read by evaluators."),
     "data.ignore_index": Key(-1, ANY, "The label that evaluators leave out."),
     "data.names": Key(None, ANY, "The classes' names."),
-    "parallel.strategy": Key("ddp", _choice("ddp", "fsdp2"), "Replicate the model, or shard it."),
+    "parallel.strategy": Key("ddp", _choice("ddp", "fsdp2"), '`"ddp"` replicates the model, and `"fsdp2"` shards it.'),
     "parallel.wrap": Key(None, LIST.optional(), "Class names of the modules that FSDP2 gathers one at a time."),
     "parallel.replicate": Key(1, COUNT, "Copies of the model under FSDP2, each sharded over its share of the ranks."),
     "parallel.tensor": Key(1, COUNT, "Neighbouring ranks that take the same batch and split each planned layer."),

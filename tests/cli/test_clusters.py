@@ -39,7 +39,7 @@ def test_the_documented_script_trains_on_srun_s_tasks_and_requeues(monkeypatch):
     Path("gate_hook.py").write_text(HOOK)
     Path("config.py").write_text(CONFIG + SETTINGS)
     shutil.copy("config.py", "c.py")
-    script = re.search(r"```bash\n(#!/bin/bash.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1]
+    script = re.search(r"```bash\n(#!/bin/bash.*?)```", (ROOT / "docs/scale.md").read_text(), re.DOTALL)[1]
     script = re.sub("#SBATCH --nodes.*", "#SBATCH --ntasks-per-node=2", script).replace(
         "exp/job-$SLURM_JOB_ID", "my run"
     )
