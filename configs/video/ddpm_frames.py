@@ -1,6 +1,6 @@
 """Fine-tunes the CIFAR-10 model of DDPM with LoRA, on frames of your videos. It downloads the model (140 MB).
 
-pimm train --config-file configs/video/ddpm_frames.py --options save_path=run videos=FOLDER
+pimm train configs/video/ddpm_frames.py --options save_path=run videos=FOLDER
 """
 
 _base_ = ["../_base_/default_runtime.py"]

@@ -2,7 +2,7 @@
 
 Each decoded clip is a little larger and twice as long as the model's, and gives eight crops. replay=False turns it off.
 
-pimm train --config-file configs/video/replay.py --options save_path=run videos=FOLDER
+pimm train configs/video/replay.py --options save_path=run videos=FOLDER
 """
 
 _base_ = ["../_base_/default_runtime.py"]

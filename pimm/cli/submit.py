@@ -1,8 +1,8 @@
 """`pimm submit`: train on Slurm, in a job that saves before its time limit, requeues itself and resumes.
 
 Examples:
-  pimm submit --config-file config.py --num-gpus 8 --time 4:00:00 --options save_path=exp/first
-  pimm submit --config-file config.py --num-gpus 8 --num-machines 2 --sbatch mem=200G account=lab --dry-run
+  pimm submit config.py --num-gpus 8 --time 4:00:00 --options save_path=exp/first
+  pimm submit config.py --num-gpus 8 --num-machines 2 --sbatch mem=200G account=lab --dry-run
 """
 
 import argparse

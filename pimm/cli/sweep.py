@@ -1,8 +1,8 @@
 """`pimm sweep`: train a grid of overrides, here or as a Slurm array, and compare the runs.
 
 Examples:
-  pimm sweep --config-file config.py --grid optimizer.lr=1e-3,3e-3 seed=0,1 --options save_path=exp/rates
-  pimm sweep --config-file config.py --grid optimizer.lr=1e-3,3e-3 --slurm --num-gpus 1 --max-parallel 4
+  pimm sweep config.py --grid optimizer.lr=1e-3,3e-3 seed=0,1 --options save_path=exp/rates
+  pimm sweep config.py --grid optimizer.lr=1e-3,3e-3 --slurm --num-gpus 1 --max-parallel 4
 """
 
 import argparse

@@ -7,7 +7,7 @@ As it stands, this trains a small network from scratch, on a laptop. To fine-tun
 LoRA on a GPU, add pretrained=stabilityai/stable-diffusion-xl-base-1.0, and afterwards run
 `pimm export run adapter --adapter`.
 
-pimm train --config-file config.py --options save_path=run images=FOLDER
+pimm train config.py --options save_path=run images=FOLDER
 """
 
 from pimm.config import has_bfloat16, has_gpu

@@ -6,7 +6,7 @@ Without that option, the run trains on generated clips. Grids of samples appear 
 As it stands, this trains a small network from scratch, on a laptop. To fine-tune Wan or Cosmos with LoRA on a GPU, add
 pretrained=Wan-AI/Wan2.1-T2V-1.3B-Diffusers, and afterwards run `pimm export run adapter --adapter`.
 
-pimm train --config-file config.py --options save_path=run videos=FOLDER
+pimm train config.py --options save_path=run videos=FOLDER
 """
 
 from pimm.config import has_bfloat16, has_gpu

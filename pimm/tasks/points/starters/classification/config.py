@@ -1,7 +1,7 @@
-"""A classifier of points on spirals. `pimm config --config-file config.py` shows every key.
+"""A classifier of points on spirals. `pimm config config.py` shows every key.
 
-pimm check --config-file config.py
-pimm train --config-file config.py
+pimm check config.py
+pimm train config.py
 """
 
 custom_imports = dict(imports=["my_dataset", "my_hooks", "my_model"])
