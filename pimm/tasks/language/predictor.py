@@ -170,9 +170,9 @@ class LanguagePredictor(Predictor):
         ranks = comm.get_world_size()
         window = args.batch_size * _BATCHES_SORTED_TOGETHER * ranks
         for start in range(0, len(dataset), window):
-            own = range(start + comm.get_rank(), min(start + window, len(dataset)), ranks)
-            torch.manual_seed(derive_seed(args.seed, "answers", own.start))
-            parts = comm.gather(self._answer_records(dataset, own, args))
+            indices = range(start + comm.get_rank(), min(start + window, len(dataset)), ranks)
+            torch.manual_seed(derive_seed(args.seed, "answers", indices.start))
+            parts = comm.gather(self._answer_records(dataset, indices, args))
             results = {index: result for part in parts for index, result in part.items()}
             yield from (results[index] for index in sorted(results))
 
