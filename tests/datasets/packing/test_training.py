@@ -184,7 +184,7 @@ def test_two_ranks_resume_exactly():
 
 def test_held_out_token_dicts_are_padded_without_a_collate():
     def loss(name, **data):
-        changes = packed_run(val=dict(type=Tokens, lengths=LENGTHS[1:]), **data)
+        changes = packed_run(val=dict(type=Tokens, lengths=LENGTHS[1:]), allow_overlap=True, **data)
         train(name, **changes, epoch=1, batch_size_val=3, hooks=hooks(dict(type="AnswerEvaluator")))
         return rows(name)[-1]["val/loss"]
 
