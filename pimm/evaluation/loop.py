@@ -72,10 +72,8 @@ def evaluate(loader: Iterable[Any], scorer: Scorer, parallel: Parallel) -> dict[
         scores = scorer(replace(batch, data=to_device(batch.data, parallel.device)))
         return scores if batch.samples else {}
 
-    # With shards or split tokens, a forward holds collectives, so one rank cannot make more of them than another.
-    may_split = parallel.cfg.on_out_of_memory == "split" and not parallel.is_sharded and parallel.data.copies == 1
     sums = EventStorage()
-    for number, scores in enumerate(map_batches(loader, score, "Validating", may_split), 1):
+    for number, scores in enumerate(map_batches(loader, score, "Validating", may_split_batches(parallel)), 1):
         for name, (value, weight) in scores.items():
             sums.put_scalar(name, value, weight)
         if number % _BATCHES_BETWEEN_READS == 0:
@@ -86,6 +84,11 @@ def evaluate(loader: Iterable[Any], scorer: Scorer, parallel: Parallel) -> dict[
             earlier = joined.get(name, Score(0, 0))
             joined[name] = Score(earlier.total + total, earlier.weight + count)
     return {name: score for name, score in joined.items() if score.weight}
+
+
+def may_split_batches(parallel: Parallel) -> bool:
+    """With shards or split tokens, a forward holds collectives, so one rank cannot make more of them than another."""
+    return parallel.cfg.on_out_of_memory == "split" and not parallel.is_sharded and parallel.data.copies == 1
 
 
 def map_batches(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pimm.config import has_bfloat16, has_gpu
+from pimm.config import Config, has_bfloat16, has_gpu
 from pimm.evaluation.predictor import PREDICTORS, Predictor
 from pimm.evaluation.trained import TrainedModel
 from pimm.models.builder import MODELS
@@ -72,6 +72,11 @@ class DiffusionPredictor(Predictor):
     @classmethod
     def serves(cls, trained: TrainedModel) -> bool:
         return is_denoising(MODELS.resolve(trained.cfg.model["type"]))
+
+    @classmethod
+    def export_config(cls, cfg: Config) -> dict[str, Any]:
+        """With the dataset's sizes, which a run of an earlier release has not recorded."""
+        return super().export_config(cfg) | {"data": {"train": _dataset_sizes(cfg)}}
 
     @classmethod
     def open_export(cls, folder: AnyPath) -> "DiffusionPredictor | None":
@@ -190,9 +195,16 @@ def _clip_of(trained: TrainedModel) -> Mapping[str, Any]:
     """The run's record of its clips. A run of an earlier release has only its config."""
     if CLIP_RECORD in trained.records:
         return trained.records[CLIP_RECORD]
-    dataset = (trained.cfg.get("data") or {}).get("train") or {}
-    frames = 1 if dataset.get("type") == "ImageFiles" else dataset.get("num_video_frames")
-    return {"frames": frames, **{key: dataset.get(key) for key in ("height", "width", "fps")}}
+    sizes = _dataset_sizes(trained.cfg)
+    return {"frames": sizes.pop("num_video_frames", None), **sizes}
+
+
+def _dataset_sizes(cfg: Config) -> dict[str, Any]:
+    dataset = cfg.data.get("train") or {}
+    sizes = {key: dataset[key] for key in ("num_video_frames", "height", "width", "fps") if key in dataset}
+    if dataset.get("type") == "ImageFiles":
+        sizes["num_video_frames"] = 1
+    return sizes
 
 
 def _read_settings(file: AnyPath) -> dict[str, Any]:

@@ -45,6 +45,8 @@ def options(task, pretrained, run):
 @pytest.mark.parametrize(("task", "family"), [("image", "sdxl"), ("video", "wan")])
 def test_from_files_of_mixed_shapes_to_an_adapter(task, family, saved):
     words = [*options(task, saved(family), "run"), "prompts=['a dog']"]
+    if task == "image":
+        assert main(["check", "--config-file", "image/config.py", "--options", *words]) == 0
     assert main(["train", "--config-file", f"{task}/config.py", "--options", *words]) == 0
     assert "Files in each bucket of train" in Path("run/train.log").read_text()
     assert rows("run")[0]["val_loss/ema"] > 0 and Path("run/samples/step_00000003_prompts_ema.png").exists()

@@ -4,6 +4,7 @@ import numbers
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from pimm.datasets.loading.batches import MicroBatch
 from pimm.engines.hooks.builder import HOOKS
 from pimm.engines.hooks.every_n import EveryN
 from pimm.engines.hooks.val_loss import evaluating_apart, model_dtype, with_captions
+from pimm.evaluation.loop import map_batches, may_split_batches
 from pimm.tasks.diffusion import grids
 from pimm.tasks.diffusion.data.captioned import CaptionedFiles, check_counts
 from pimm.tasks.diffusion.models.protocol import (
@@ -40,6 +43,15 @@ if TYPE_CHECKING:
 
 MODEL_METHODS = ("get_x0_and_condition", "get_data_and_condition", "denoise", "drop_condition", "decode")
 Columns = list[Tensor]
+
+
+@dataclass
+class _Drawing:
+    """One rank's grids by kind, and the ground truth of each column. Without samples, they show a filler."""
+
+    columns: dict[str, Columns] = field(default_factory=lambda: defaultdict(list))
+    truths: list[Tensor] = field(default_factory=list)
+    has_samples: bool = False
 
 
 @HOOKS.register_module()
@@ -186,28 +198,36 @@ class EveryNDrawSample(EveryN):
 
     def draw(self, iteration: int) -> bool:
         """Make and publish the grids, and say whether they show video."""
-        columns: dict[str, Columns] = defaultdict(list)
-        truths: list[Tensor] = []
-        has_samples = False
         with evaluating_apart(self.trainer, self.is_ema, MODEL_METHODS) as model:
-            for batch in list(self._shown.batches()):
-                rows, truth = self._rows(model, batch.data, first_column=len(truths))
-                if batch.samples or not truths:
-                    truths += truth.cpu()
-                    for kind in rows:
-                        columns[kind] += _marked(model, grids.columns_of([*rows[kind], truth]))
-                has_samples |= batch.samples > 0
-            if not truths:
-                raise ConfigError("The dataset to draw from is empty.")
+            drawing = self._draw_shown(model)
             for number, prompt in enumerate(self.prompts):
-                columns["prompts"].append(self._prompt_column(model, prompt, truths[number % len(truths)]))
+                truth = drawing.truths[number % len(drawing.truths)]
+                drawing.columns["prompts"].append(self._prompt_column(model, prompt, truth))
         ranks = self.trainer.parallel.data
-        for kind, grid in columns.items():
+        for kind, grid in drawing.columns.items():
             if comm.is_main_process():
                 self._log(self.tag(kind), grid, iteration)
-            if ranks.is_first_copy and ranks.rank < self.n_sample_to_save and has_samples:
+            if ranks.is_first_copy and ranks.rank < self.n_sample_to_save and drawing.has_samples:
                 self._save(self.tag(kind), grid, iteration)
-        return any(map(grids.has_motion, columns.values()))
+        return any(map(grids.has_motion, drawing.columns.values()))
+
+    def _draw_shown(self, model: Any) -> _Drawing:
+        """The grids of this rank's first samples. A batch that runs out of memory is drawn in halves."""
+        drawing = _Drawing()
+
+        def draw_batch(batch: MicroBatch) -> None:
+            rows, truth = self._rows(model, batch.data, first_column=len(drawing.truths))
+            if batch.samples or not drawing.truths:
+                drawing.truths += truth.unbind()
+                for kind in rows:
+                    drawing.columns[kind] += _marked(model, grids.columns_of([*rows[kind], truth]))
+            drawing.has_samples |= batch.samples > 0
+
+        for _ in map_batches(self._shown, draw_batch, "Drawing", may_split_batches(self.trainer.parallel)):
+            pass
+        if not drawing.truths:
+            raise ConfigError("The dataset to draw from is empty.")
+        return drawing
 
     def _encode(self, model: Any, batch: Any) -> tuple[Tensor, Any]:
         batch = cast_floats(self.trainer.to_device(batch), model_dtype(model))

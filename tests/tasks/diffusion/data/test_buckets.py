@@ -114,6 +114,33 @@ def test_a_bucketed_run_is_the_same_with_cached_latents_and_after_a_resume(folde
     assert rows("straight")[-1]["val_samples/reg"] == 2
 
 
+def test_clips_that_run_out_of_memory_are_trained_validated_and_drawn_in_halves(folder, saved, monkeypatch):
+    def run(name):
+        clips = dict(folder, type="VideoFiles", end_index=4, clips_per_video=2)
+        watch = dict(type="ValLossComputation", every_n=9, batch_size=2, n_sigmas_for_x0_prediction=1)
+        return train(
+            name,
+            model=dict(type="DiffusersDenoiser", pretrained=saved("wan"), lora=dict(r=2), condition_dropout=0.5),
+            data=dict(train=clips, val=clips | dict(end_index=2, clips_per_video=1), allow_overlap=True),
+            hooks=hooks(watch | dict(guidance=[0], num_sampling_step=1)),
+            epoch=1,
+        )
+
+    undisturbed = run("whole")
+    predict = type(undisturbed.module.family).predict
+
+    def cramped(family, network, x, *arguments):
+        if len(x) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return predict(family, network, x, *arguments)
+
+    monkeypatch.setattr(type(undisturbed.module.family), "predict", cramped)
+    assert_same(run("halves"), undisturbed, 1e-6)
+    assert rows("halves")[-1]["val_loss/reg"] == pytest.approx(rows("whole")[-1]["val_loss/reg"], rel=1e-5)
+    whole, halves = (np.array(Image.open(*Path(name).glob("samples/*generated*.png"))) for name in ("whole", "halves"))
+    assert np.abs(whole.astype(int) - halves).max() <= 1
+
+
 class Idle(torch.nn.Linear):
     def forward(self, batch):
         return {"loss": self.weight.sum()}
