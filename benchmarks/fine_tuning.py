@@ -61,6 +61,20 @@ def pimm_parts(folder, job):
     return model, dict(type="JsonConversations", path=f"{folder}/chats.jsonl", encoder=encoder)
 
 
+def pimm_settings(folder, job, capacity):
+    model, chats = pimm_parts(folder, job)
+    return dict(
+        seed=0,
+        max_iter=ENDLESS,
+        batch_size=1,
+        num_worker=0,
+        clip_grad=1.0,
+        model=model,
+        optimizer=dict(type="AdamW", fused=True, **OPTIMIZER),
+        data=dict(train=chats, packing=dict(capacity=capacity, cache=False)),
+    )
+
+
 def run_pimm(job, capacity, save_every, folder, end_step):
     from pimm.config import make_config
     from pimm.engines.train import build_trainer
@@ -68,15 +82,8 @@ def run_pimm(job, capacity, save_every, folder, end_step):
     def after_step(trainer):
         end_step(sum(trainer.comm_info["input_dict"]["layout"].lengths) / 1000)
 
-    model, chats = pimm_parts(folder, job)
-    settings = dict(save_path=f"{folder}/run", seed=0, max_iter=ENDLESS, batch_size=1, num_worker=0, clip_grad=1.0)
-    parts = dict(
-        model=model,
-        optimizer=dict(type="AdamW", fused=True, **OPTIMIZER),
-        data=dict(train=chats, packing=dict(capacity=capacity, cache=False)),
-        hooks=logging_hooks(after_step, save_every),
-    )
-    build_trainer(make_config(settings | parts | dict(device="cpu"))).train()
+    changes = dict(save_path=f"{folder}/run", device="cpu", hooks=logging_hooks(after_step, save_every))
+    build_trainer(make_config(pimm_settings(folder, job, capacity) | changes)).train()
 
 
 def run_trl(job, capacity, packing, folder, end_step):

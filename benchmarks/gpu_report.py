@@ -12,8 +12,16 @@ from xml.etree import ElementTree
 
 import torch
 
-TEST_SECONDS, BENCHMARK_SECONDS = 330, 120  # Under ten minutes in all.
-BENCHMARKS = {"step": ["--steps", "2000", "--rounds", "3", "--no-peers"], "packed_training": []}
+# Under ten minutes in all.
+TEST_SECONDS = 200
+BENCHMARK_SECONDS = 75
+BENCHMARKS = [
+    "step --steps 2000 --rounds 3 --no-peers",
+    "packed_training",
+    "device_steps ptv3",
+    "device_steps chat",
+    "device_steps video",
+]
 
 
 def run(arguments, seconds, **variables):
@@ -38,9 +46,13 @@ def junit_rows(file):
 
 def benchmark_rows(file):
     """From what `harness.report` wrote. The first rival is the base."""
-    results = map(json.loads, file.read_text().splitlines())
-    rivals = ((result["title"], *pair) for result in results for pair in list(result["ratios"].items())[1:])
-    return [(f"{title}: {name}", f"{statistics.median(ratios):.2f}x") for title, name, ratios in rivals]
+    rows = []
+    for result in map(json.loads, file.read_text().splitlines()):
+        if "text" in result:
+            rows.append((result["title"], result["text"]))
+        for name, ratios in list(result.get("ratios", {}).items())[1:]:
+            rows.append((f"{result['title']}: {name}", f"{statistics.median(ratios):.2f}x"))
+    return rows
 
 
 def main():
@@ -51,9 +63,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         tests, results = Path(folder, "tests.xml"), Path(folder, "results.jsonl")
         failures = {"pytest": run(["pytest", "-q", "-m", "gpu", f"--junitxml={tests}"], TEST_SECONDS)}
-        for name, flags in BENCHMARKS.items():
-            command = [f"benchmarks.{name}", "--device", "cuda", *flags]
-            failures[name] = run(command, BENCHMARK_SECONDS, BENCH_RESULTS=str(results))
+        for benchmark in BENCHMARKS:
+            command = f"benchmarks.{benchmark} --device cuda".split()
+            failures[benchmark] = run(command, BENCHMARK_SECONDS, BENCH_RESULTS=str(results))
         rows += junit_rows(tests) if tests.exists() else []
         rows += benchmark_rows(results) if results.exists() else []
     rows += [(name, reason) for name, reason in failures.items() if reason]

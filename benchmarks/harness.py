@@ -38,8 +38,8 @@ def compare(rivals: Mapping[str, Callable[[], object]], rounds: int = 5, warmup:
         for name in list(rivals)[:: -1 if turn % 2 else 1]:
             gc.collect()
             start = time.perf_counter()
-            own = rivals[name]()
-            elapsed = own if isinstance(own, float) else time.perf_counter() - start
+            returned = rivals[name]()
+            elapsed = returned if isinstance(returned, float) else time.perf_counter() - start
             if turn >= 0:
                 seconds[name].append(elapsed)
     return seconds
@@ -60,7 +60,17 @@ def report(
         middle, low, high = statistics.median(ratios[name]), min(ratios[name]), max(ratios[name])
         ratio = f"{middle:>7.{digits}f}x  ({low:.{digits}f} to {high:.{digits}f})"
         print(f"  {name:<36}{statistics.median(times):>10.4g} s {ratio}", flush=True)
+    _append_result({"title": title, "ratios": ratios})
+    return {name: statistics.median(values) for name, values in ratios.items()}
+
+
+def note_result(title: str, text: str) -> None:
+    """Print a result that is no ratio. It goes to BENCH_RESULTS too."""
+    print(f"  {title}: {text}", flush=True)
+    _append_result({"title": title, "text": text})
+
+
+def _append_result(result: Mapping[str, object]) -> None:
     if path := os.environ.get("BENCH_RESULTS"):
         with open(path, "a", encoding="utf-8") as file:
-            file.write(json.dumps({"title": title, "ratios": ratios}) + "\n")
-    return {name: statistics.median(values) for name, values in ratios.items()}
+            file.write(json.dumps(result) + "\n")

@@ -136,7 +136,7 @@ class Stalls(HookBase):
             started = time.perf_counter()
             trainer.checkpointer.save()
             self.seconds.append(time.perf_counter() - started)
-            trainer.checkpointer.saver._join()
+            trainer.checkpointer.destination.saver._join()
         del self.seconds[0]  # That one took its memory.
 
 

@@ -44,23 +44,30 @@ def write_job(folder, width):
         write_video(f"{folder}/videos/{number}.mp4", 100, height, width, number)
 
 
+def pimm_settings(folder, side, cache=()):
+    sizes = dict(num_video_frames=FRAMES, height=side, width=side, buckets=True)
+    clips = dict(type="VideoFiles", path=f"{folder}/videos", **sizes, clips_per_video=1000)
+    if cache:
+        clips |= dict(cache=cache, random_start=False, clips_per_video=8)
+    return dict(
+        seed=0,
+        max_iter=10**6,
+        batch_size=BATCH,
+        num_worker=0,
+        clip_grad=1.0,
+        model=dict(type="DiffusersDenoiser", pretrained=f"{folder}/wan", lora=LORA),
+        optimizer=dict(type="AdamW", **OPTIMIZER),
+        data=dict(train=clips),
+    )
+
+
 def run_pimm(folder, args, run, end_step, cache=()):
     from pimm.config import make_config
     from pimm.engines.train import build_trainer
 
     os.environ["PIMM_CACHE"] = f"{run}/cache"
-    sizes = dict(num_video_frames=FRAMES, height=args.side, width=args.side, buckets=True)
-    clips = dict(type="VideoFiles", path=f"{folder}/videos", **sizes, clips_per_video=1000)
-    if cache:
-        clips |= dict(cache=cache, random_start=False, clips_per_video=8)
-    settings = dict(save_path=f"{run}/run", seed=0, max_iter=10**6, batch_size=BATCH, num_worker=0, clip_grad=1.0)
-    parts = dict(
-        model=dict(type="DiffusersDenoiser", pretrained=f"{folder}/wan", lora=LORA),
-        optimizer=dict(type="AdamW", **OPTIMIZER),
-        data=dict(train=clips),
-        hooks=logging_hooks(lambda _: end_step(), args.steps),
-    )
-    build_trainer(make_config(settings | parts | dict(device="cpu"))).train()
+    changes = dict(save_path=f"{run}/run", device="cpu", hooks=logging_hooks(lambda _: end_step(), args.steps))
+    build_trainer(make_config(pimm_settings(folder, args.side, cache) | changes)).train()
 
 
 class PlainClips(torch.utils.data.Dataset):

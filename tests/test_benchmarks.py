@@ -1,4 +1,4 @@
-"""The benchmarks that can be shrunk run to their last table. Their figures are not judged here."""
+"""The benchmarks that can be shrunk run to their last table. Their results are not judged here."""
 
 import importlib
 
@@ -14,6 +14,7 @@ CASES = {
     "loader": ("--epochs 1 --rounds 1", "Whole job: digits, 2 workers"),
     "checkpoint": ("--megabytes 1 --rounds 1", "Extra memory"),
     "clips": ("--height 72 --frames 20 --clips 1 --steps 1 --rounds 1", "steps a second"),
+    "device_steps": ("video --device cpu --side 16 --width 32 --workers 0 --steps 1 --rounds 1", "A step of video"),
     "ema": ("--width 8 --rounds 1", "a transformer in bfloat16"),
     "packing": ("--size 100", "Growth: planning a pass"),
     "ptv3": ("--voxels 1500 --rounds 1", "forward and backward"),
@@ -68,7 +69,7 @@ def test_the_gpu_report_ends_in_a_table(monkeypatch, capfd):
     run = gpu_report.run
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(gpu_report, "run", on_cpu)
-    monkeypatch.setattr(gpu_report, "BENCHMARKS", {"step": CASES["step"][0].split()})
+    monkeypatch.setattr(gpu_report, "BENCHMARKS", [f"step {CASES['step'][0]}"])
     for name, value in dict(is_available=True, device_count=1, get_device_name="Card").items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     with pytest.raises(SystemExit, match="False"):

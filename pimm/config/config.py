@@ -68,10 +68,10 @@ class Config(mmengine.config.Config):
 
     def __getattr__(self, name: str) -> Any:
         """A plain look-up. mmengine's goes through three layers, and hooks read the config at every step."""
-        try:
-            return dict.__getitem__(vars(self)["_cfg_dict"], name)
-        except KeyError:
-            return super().__getattr__(name)
+        values = vars(self).get("_cfg_dict", ())
+        if name in values:
+            return dict.__getitem__(values, name)
+        return super().__getattr__(name)
 
     @staticmethod
     def fromfile(filename: str | Path) -> "Config":

@@ -109,7 +109,7 @@ def _write_own_format(folder: Path, trained: TrainedModel, model: nn.Module) -> 
             f"The output must name a file that ends in .safetensors: {type(model).__name__} has no "
             "export(folder, adapter) method, and no task predicts with it."
         )
-    config = predictor.export_config(trained.cfg)
+    config = {"data": {}, **predictor.export_config(trained.cfg)}
     for key in ("custom_imports", "enable_amp", "eval_amp", "amp_dtype", "batch_size_test"):
         config.setdefault(key, trained.cfg[key])
     content = {

@@ -62,5 +62,5 @@ def test_the_written_config_repeats_the_run(tmp_path):
 def test_a_lambda_trains_with_a_warning_and_is_not_repeated_silently(tmp_path, caplog):
     assert train(tmp_path, model=dict(type=lambda: Net())).global_step == 6
     assert "model.type cannot be written" in caplog.text
-    with pytest.raises(ConfigError, match="model.type could not be written"):
+    with pytest.raises(ConfigError, match="was defined inside the config"):
         build_trainer(load_config(tmp_path / "config.py"))

@@ -150,7 +150,7 @@ def test_a_save_does_not_wait_for_an_upload(url, proxy):
         gate.set()
 
     trainer = train(url, hooks=hooks(dict(type=Call, step=6, function=open_gate), every_n_steps=1, save_freq=1))
-    assert trainer.checkpointer.saver.passed_over >= 1
+    assert trainer.checkpointer.destination.saver.passed_over >= 1
     assert step_of(url) == 6 and {"epoch_1", "epoch_2"} <= set(store_of(url).names())
 
 

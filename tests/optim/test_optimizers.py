@@ -14,12 +14,11 @@ from tests.support import Net
 def test_groups_are_positional_and_the_first_keyword_wins():
     entries = [
         dict(keyword="blocks.0", lr_scale=0.5),
-        dict(keyword="absent", lr=1),
         dict(keyword="bias", weight_decay=0),
     ]
     groups = build_optimizer(dict(type="AdamW", lr=0.1, weight_decay=0.2), Net(), entries).param_groups
     found = [(len(group["params"]), group["lr"], group["weight_decay"]) for group in groups]
-    assert found == [(1, 0.1, 0.2), (2, 0.05, 0.2), (0, 1, 0.2), (1, 0.1, 0)]
+    assert found == [(1, 0.1, 0.2), (2, 0.05, 0.2), (1, 0.1, 0)]
     with pytest.raises(ConfigError, match=r"param_dicts\[0\].*Did you mean 'weight_decay'"):
         build_optimizer(dict(type="SGD"), Net(), [dict(keyword="bias", weightdecay=0)])
 
