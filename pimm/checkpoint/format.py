@@ -26,42 +26,58 @@ TensorMap = Callable[[torch.Tensor, str], Any]
 
 def encode(value: Any, path: str, take: TensorMap) -> Any:
     """A copy of `value` in storable form, with each tensor replaced by `take(tensor, path)`."""
-    if type(value) is complex:
+    kind = type(value)
+    if kind is complex:
         return {MARKER: "complex", "parts": (value.real, value.imag)}
-    if type(value) in _ATOMS:
+    if kind in _ATOMS:
         return value
-    if isinstance(value, torch.Tensor):
-        if value.dtype not in _SIGNED:
-            return take(value, path)
-        return {MARKER: "unsigned", "data": take(_as_signed(value), path)}
-    if isinstance(value, Mapping):
-        items = {_key(key, path): encode(child, f"{path}[{key!r}]", take) for key, child in value.items()}
-        if type(value) is defaultdict and value.default_factory is not None:
-            if value.default_factory not in _FACTORIES.values():
-                raise CheckpointError(f"{path} is a defaultdict whose factory cannot be saved. Save dict(...) of it.")
-            return {MARKER: "defaultdict", "factory": value.default_factory.__name__, "items": items}
-        if type(value) not in (OrderedDict, Counter):
-            return items
-        copy: Any = Counter(items) if type(value) is Counter else OrderedDict(items)
-        if hasattr(value, "_metadata"):  # Module versions, which `load_state_dict` reads.
-            copy._metadata = encode(value._metadata, path, take)
-        return copy
-    if type(value) in (list, tuple):
-        return type(value)(encode(child, f"{path}[{index}]", take) for index, child in enumerate(value))
-    if type(value) in (set, frozenset, deque):
-        items_in_order = list(value) if type(value) is deque else sorted(value, key=repr)
-        kind = type(value).__name__
-        return {MARKER: kind, "items": encode(items_in_order, path, take), "maxlen": getattr(value, "maxlen", None)}
-    if type(value) is bytes:
+    if kind is bytes:
         return {MARKER: "bytes", "text": value.decode("latin-1")}
+    if kind in (list, tuple):
+        return kind(encode(child, f"{path}[{index}]", take) for index, child in enumerate(value))
+    if kind is deque:
+        return {MARKER: "deque", "items": encode(list(value), path, take), "maxlen": value.maxlen}
+    if kind in (set, frozenset):
+        return {MARKER: kind.__name__, "items": encode(sorted(value, key=repr), path, take), "maxlen": None}
+    if isinstance(value, torch.Tensor):
+        return _encode_tensor(value, path, take)
+    if isinstance(value, Mapping):
+        return _encode_mapping(value, path, take)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
-        array = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
-        data = array.tolist() if array.dtype.kind == "U" else take(_as_signed(torch.from_numpy(array)), path)
-        return {MARKER: "numpy", "data": data, "dtype": value.dtype.str, "scalar": isinstance(value, np.generic)}
+        return _encode_array(value, path, take)
     raise CheckpointError(
-        f"{path} is a {type(value).__name__}, which cannot be saved. "
+        f"{path} is a {kind.__name__}, which cannot be saved. "
         "Saved state may hold tensors, NumPy values, numbers, strings and plain containers."
     )
+
+
+def _encode_tensor(tensor: torch.Tensor, path: str, take: TensorMap) -> Any:
+    if tensor.dtype in _SIGNED:
+        return {MARKER: "unsigned", "data": take(_as_signed(tensor), path)}
+    return take(tensor, path)
+
+
+def _encode_mapping(mapping: Mapping[Any, Any], path: str, take: TensorMap) -> Any:
+    items = {_key(key, path): encode(child, f"{path}[{key!r}]", take) for key, child in mapping.items()}
+    if type(mapping) is defaultdict and mapping.default_factory is not None:
+        if mapping.default_factory not in _FACTORIES.values():
+            raise CheckpointError(f"{path} is a defaultdict whose factory cannot be saved. Save dict(...) of it.")
+        return {MARKER: "defaultdict", "factory": mapping.default_factory.__name__, "items": items}
+    if type(mapping) is Counter:
+        return Counter(items)
+    if type(mapping) is not OrderedDict:
+        return items
+    ordered: Any = OrderedDict(items)
+    if hasattr(mapping, "_metadata"):  # Module versions, which `load_state_dict` reads.
+        ordered._metadata = encode(mapping._metadata, path, take)
+    return ordered
+
+
+def _encode_array(value: np.ndarray | np.generic, path: str, take: TensorMap) -> dict[str, Any]:
+    array = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
+    is_text = array.dtype.kind == "U"
+    data = array.tolist() if is_text else take(_as_signed(torch.from_numpy(array)), path)
+    return {MARKER: "numpy", "data": data, "dtype": value.dtype.str, "scalar": isinstance(value, np.generic)}
 
 
 def _as_signed(tensor: torch.Tensor) -> torch.Tensor:
@@ -104,7 +120,9 @@ def decode(value: Any, shards: Mapping[str, Any] | None = None) -> Any:
     items = decode(value["items"], shards)
     if kind == "defaultdict":
         return defaultdict(_FACTORIES[value["factory"]], items)
-    return deque(items, value["maxlen"]) if kind == "deque" else {"set": set, "frozenset": frozenset}[kind](items)
+    if kind == "deque":
+        return deque(items, value["maxlen"])
+    return {"set": set, "frozenset": frozenset}[kind](items)
 
 
 def digest(value: Any, path: str) -> int | None:

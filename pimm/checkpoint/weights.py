@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -150,29 +150,44 @@ def rewrite_keys(state: Mapping[str, Any], keywords: str, replacement: str) -> d
 def load_weights(module: torch.nn.Module, state: Mapping[str, Any], strict: bool = False) -> LoadReport:
     """Copy the matching entries into `module`, sharded or not. Matching nothing is an error, as is a wrong shape."""
     live = module.state_dict()
-    # A model may leave frozen weights out of its state dict. They can be loaded all the same, and are not missed.
-    live |= {name: parameter for name, parameter in module.named_parameters() if name in state and name not in live}
-    if not live.keys() & state.keys() and any(f"module.{key}" in live for key in state):
-        state = {f"module.{key}": value for key, value in state.items()}  # The model's own attribute, not DDP's.
+    for name, parameter in module.named_parameters():
+        if name in state:  # A model may leave frozen weights out of its state dict. They can be loaded all the same.
+            live.setdefault(name, parameter)
+    if needs_module_prefix(state, live):
+        state = {f"module.{key}": value for key, value in state.items()}
+    report = _match(state, live)
+    _check_fit(report, state, live)
+    if strict and (report.missing or report.unexpected):
+        raise ConfigError(f"The weights must match the model exactly. {describe(report)}")
+    module.load_state_dict({key: _placed(state[key], live[key]) for key in report.loaded}, strict=False)
+    return report
+
+
+def needs_module_prefix(saved_keys: Collection[str], live_keys: Collection[str]) -> bool:
+    """Whether the `module.` that was stripped from the saved keys was the model's own attribute, and not DDP's."""
+    live = set(live_keys)
+    return live.isdisjoint(saved_keys) and not live.isdisjoint(f"module.{key}" for key in saved_keys)
+
+
+def _match(state: Mapping[str, Any], live: Mapping[str, Any]) -> LoadReport:
     loaded = [key for key in live if key in state]
-    if not loaded:
+    tied = {_storage(live[key]) for key in loaded} - {None}  # A tied weight may be stored under one name only.
+    missing = [key for key in live if key not in state and _storage(live[key]) not in tied]
+    return LoadReport(loaded, missing, [key for key in state if key not in live])
+
+
+def _check_fit(report: LoadReport, state: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    if not report.loaded:
         raise ConfigError(
             f"No key of the weights ({some(list(state))}) matches one of the model ({some(list(live))}). "
             "CheckpointLoader's keywords and replacement can rewrite them."
         )
-    if wrong := [difference for key in loaded if (difference := _shape_difference(key, state[key], live[key]))]:
+    differences = [_shape_difference(key, state[key], live[key]) for key in report.loaded]
+    if wrong := list(filter(None, differences)):
         raise ConfigError(
             f"The weights do not fit the model: {some(wrong)}. "
             "To leave a layer out, rename it with CheckpointLoader's keywords and replacement."
         )
-    # A tied weight may be stored under one of its names only.
-    tied = {_storage(live[key]) for key in loaded} - {None}
-    missing = [key for key in live if key not in state and _storage(live[key]) not in tied]
-    report = LoadReport(loaded, missing, [key for key in state if key not in live])
-    if strict and (report.missing or report.unexpected):
-        raise ConfigError(f"The weights must match the model exactly. {describe(report)}")
-    module.load_state_dict({key: _placed(state[key], live[key]) for key in loaded}, strict=False)
-    return report
 
 
 def _shape_difference(key: str, saved: Any, live: Any) -> str | None:

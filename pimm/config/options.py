@@ -37,13 +37,28 @@ def parse_value(text: str) -> Any:
     if parts is None:
         return text
     if len(parts) > 1:
-        return [parse_value(part) for part in parts if part.strip()]
-    inner = split_commas(text[1:-1]) if text[:1] in ("[", "(") and text[-1] == _CLOSERS[text[0]] else None
-    if inner is not None:
-        values = [parse_value(part) for part in inner if part.strip()]
-        return values if text[0] == "[" else tuple(values)
-    if text.startswith("dict(") and text.endswith(")"):
-        return parse_options(part for part in split_commas(text[5:-1]) or [] if part.strip())
+        return _parse_items(parts)
+    if (items := _inside(text, "[", "]")) is not None:
+        return _parse_items(items)
+    if (items := _inside(text, "(", ")")) is not None:
+        return tuple(_parse_items(items))
+    if (items := _inside(text, "dict(", ")")) is not None:
+        return parse_options(filter(str.strip, items))
+    return _parse_single(text)
+
+
+def _inside(text: str, opener: str, closer: str) -> list[str] | None:
+    """The items between these brackets, or None if they do not enclose the whole text."""
+    if text.startswith(opener) and text.endswith(closer):
+        return split_commas(text[len(opener) : -1])
+    return None
+
+
+def _parse_items(items: list[str]) -> list[Any]:
+    return [parse_value(item) for item in items if item.strip()]
+
+
+def _parse_single(text: str) -> Any:
     if text.startswith("{"):
         try:
             return ast.literal_eval(text)
@@ -51,7 +66,9 @@ def parse_value(text: str) -> Any:
             return text
     if _INTEGER.fullmatch(text):
         return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return _WORDS.get(text.lower(), text)
 
 
 def _is_quoted(text: str) -> bool:

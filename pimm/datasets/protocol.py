@@ -9,8 +9,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
+from pimm.config import Config
 from pimm.datasets.builder import build_dataset
 from pimm.datasets.loading.buckets import Shape
 from pimm.datasets.loading.order import Order
@@ -30,7 +32,7 @@ class DatasetExtras(Protocol):
     #: For a stream: True if it gives each rank other samples, which spares finding that out.
     splits_itself: bool
 
-    def bind_run(self, cfg: Any, model: Any) -> None:
+    def bind_run(self, cfg: Config, model: nn.Module) -> None:
         """Called once the dataset is built, with the config and the model. May raise `ConfigError`."""
 
     def set_epoch(self, epoch: int) -> None:
@@ -147,7 +149,7 @@ class CompositeDataset(Dataset[Any]):
                 )
         return self.starts[-1] * self.loop
 
-    def bind_run(self, cfg: Any, model: Any) -> None:
+    def bind_run(self, cfg: Config, model: nn.Module) -> None:
         for dataset in self.datasets:
             if hasattr(dataset, "bind_run"):
                 dataset.bind_run(cfg, model)

@@ -6,16 +6,16 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pimm.config import load_config
+from pimm.config import Config, load_config
 from pimm.jobs.snapshot import program_of, take_snapshot
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import free_name, local_output
 
 
 class PlannedRun(NamedTuple):
-    cfg: Any
+    cfg: Config
     #: The arguments of `pimm`.
     words: list[str]
 

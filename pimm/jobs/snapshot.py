@@ -35,22 +35,32 @@ def program_of(job_dir: Path) -> Path:
 
 
 def take_snapshot(job_dir: Path, import_dirs: Iterable[str]) -> None:
-    """Call it after loading the configs, whose `import_dirs` these are. Installed packages are not copied."""
+    """Copy the user's code, but no installed package. Call it after loading the configs that have `import_dirs`."""
     snapshot = job_dir / "code"
-    on_path = [Path(os.path.abspath(entry)) for entry in (*sys.path, str(Path(pimm.__file__).parents[1]))]
-    on_path = [folder for folder in dict.fromkeys(on_path) if folder.is_dir() and not is_installed(folder)]
-    roots = {*on_path, *(Path(folder) for folder in import_dirs if os.path.isdir(folder))}
-    if not is_installed(shipped_root()):  # In a clone, they are edited like any others.
+    on_path = _folders_on_path()
+    roots = {*on_path, *map(Path, filter(os.path.isdir, import_dirs))}
+    if not is_installed(shipped_root()):  # In a clone, the shipped configs are edited like any others.
         roots |= {config.parent for config in shipped_root().rglob("*.py")}
-    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
-    imported = {Path(file).parent for file in files if isinstance(file, str)}
-    imported = {folder for folder in imported if folder.is_absolute() and not is_installed(folder)}
-    with_code = {above for folder in (*roots, *imported) for above in (folder, *folder.parents)}
+    with_code = set()
+    for folder in (*roots, *_folders_of_imported_modules()):
+        with_code.update([folder, *folder.parents])
     for root in sorted(roots):
         _copy(root, snapshot, with_code)
     folders = [str(in_snapshot(folder, snapshot)) for folder in on_path]
     text = _PROGRAM.format(variable=SNAPSHOT_VARIABLE, snapshot=str(snapshot), folders=folders)
     program_of(job_dir).write_text(text, encoding="utf-8")
+
+
+def _folders_on_path() -> list[Path]:
+    entries = [*sys.path, str(Path(pimm.__file__).parents[1])]
+    folders = dict.fromkeys(Path(os.path.abspath(entry)) for entry in entries)
+    return [folder for folder in folders if folder.is_dir() and not is_installed(folder)]
+
+
+def _folders_of_imported_modules() -> set[Path]:
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+    folders = {Path(file).parent for file in files if isinstance(file, str)}
+    return {folder for folder in folders if folder.is_absolute() and not is_installed(folder)}
 
 
 def _copy(folder: Path, snapshot: Path, with_code: set[Path]) -> None:

@@ -1,7 +1,7 @@
 """Learning-rate schedules over `total_steps` updates. Each steps once per update."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -254,35 +254,48 @@ def _has_usual_momentum(optimizer: Optimizer) -> bool:
     return True
 
 
-def build_scheduler(cfg: Any, optimizer: Optimizer, total_steps: int | None = None) -> Any:
+def build_scheduler(cfg: dict[str, Any] | None, optimizer: Optimizer, total_steps: int | None = None) -> Any:
     """The scheduler of `cfg`. One that takes `total_steps` is given it, and `cfg` records it."""
     if cfg is None:
         return ConstantRate(optimizer)
     if problems := scheduler_problems(cfg):
         raise ConfigError("\n".join(problems))
-    known, is_open = parameters(SCHEDULERS.resolve(cfg["type"]))
     if total_steps is not None:
         cfg["total_steps"] = total_steps
-    elif "total_steps" in known and cfg.get("total_steps") is None:
-        raise ConfigError("scheduler: it needs the number of steps, which this data does not tell. Set max_iter.")
-    arguments = {key: cfg[key] for key in cfg if key != "total_steps" or "total_steps" in known or is_open}
+    arguments = _arguments_of(cfg)
     rates_before = _distinct_rates(optimizer)
     scheduler = SCHEDULERS.build(arguments, {"optimizer": optimizer}, where="scheduler")
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         raise ConfigError("scheduler: ReduceLROnPlateau needs a metric at each call. Step it from a hook instead.")
-    rates = _distinct_rates(optimizer)
-    if min(rates) < 0:
-        raise ConfigError(f"scheduler: these arguments give a learning rate below 0: {arguments}.")
-    has_lists = any(isinstance(value, list | tuple) for value in arguments.values())
-    if len(rates) == 1 and len(rates_before) > 1 and rates != {0} and not has_lists:
-        raise ConfigError(
-            f"scheduler: {type(scheduler).__name__} gives all groups one learning rate, in place of their own "
-            f"{sorted(rates_before)}. Give it a list, with a value for each group."
-        )
+    _check_rates(type(scheduler).__name__, arguments, rates_before, _distinct_rates(optimizer))
     return scheduler
 
 
-def scheduler_problems(cfg: Any) -> list[str]:
+def _arguments_of(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """`cfg`, with `total_steps` only if its class takes that."""
+    known, takes_more = parameters(SCHEDULERS.resolve(cfg["type"]))
+    arguments = dict(cfg)
+    if "total_steps" in known and cfg.get("total_steps") is None:
+        raise ConfigError("scheduler: it needs the number of steps, which this data does not tell. Set max_iter.")
+    if "total_steps" not in known and not takes_more:
+        arguments.pop("total_steps", None)
+    return arguments
+
+
+def _check_rates(name: str, arguments: Mapping[str, Any], before: set[float], after: set[float]) -> None:
+    """`before` and `after` are the groups' distinct learning rates, without and with the scheduler."""
+    if min(after) < 0:
+        raise ConfigError(f"scheduler: these arguments give a learning rate below 0: {arguments}.")
+    has_lists = any(isinstance(value, list | tuple) for value in arguments.values())
+    has_levelled = len(before) > 1 and len(after) == 1 and after != {0}
+    if has_levelled and not has_lists:
+        raise ConfigError(
+            f"scheduler: {name} gives all groups one learning rate, in place of their own {sorted(before)}. "
+            "Give it a list, with a value for each group."
+        )
+
+
+def scheduler_problems(cfg: Mapping[str, Any]) -> list[str]:
     """What is wrong with the config's `scheduler`, as far as that shows without building it."""
     return SCHEDULERS.problems({key: cfg[key] for key in cfg if key != "total_steps"}, "scheduler", _SUPPLIED)
 

@@ -38,30 +38,11 @@ def shard(
 
     `prepare` gets each block, and last the model, just before it is sharded.
     """
-    if scalars := [name for name, parameter in model.named_parameters() if parameter.ndim == 0]:
-        raise ConfigError(
-            f"parallel.strategy='fsdp2' cannot shard the scalar parameter {scalars[0]}. Give it shape (1,)."
-        )
-    quantized = [name for name, parameter in model.named_parameters() if parameter.dtype in (torch.uint8, torch.int8)]
-    if quantized:
-        raise ConfigError(
-            f"FSDP2 and parallel.tensor cannot split the quantized weight {quantized[0]}. "
-            "Leave out quantize, or use parallel.strategy='ddp' alone."
-        )
-    if strided := {name: parameter for name, parameter in model.named_parameters() if not parameter.is_contiguous()}:
-        logger.warning(f"FSDP2 shards only contiguous parameters, so the layout of {some(list(strided))} is changed.")
-        for parameter in strided.values():
-            parameter.data = parameter.data.contiguous()
+    _check_parameters(model)
+    _make_contiguous(model)
     fsdp = torch_compat.fsdp()
     policy = fsdp.MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    # A block with tied weights stays with the root.
-    blocks = [
-        block
-        for block in find_blocks(model, names, "parallel.wrap")
-        if all(uses[id(p)] == 1 for p in block.parameters())
-    ]
-    for unit in dict.fromkeys([*reversed(blocks), model]):
+    for unit in dict.fromkeys([*reversed(_untied_blocks(model, names)), model]):
         if not is_unit(unit):
             prepare(unit)
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
@@ -70,6 +51,34 @@ def shard(
         for module in model.modules():
             _compute_in_stored_dtype(module, mesh.device_type)
     return shards
+
+
+def _check_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise ConfigError(
+                f"parallel.strategy='fsdp2' cannot shard the scalar parameter {name}. Give it shape (1,)."
+            )
+        if parameter.dtype in (torch.uint8, torch.int8):
+            raise ConfigError(
+                f"FSDP2 and parallel.tensor cannot split the quantized weight {name}. "
+                "Leave out quantize, or use parallel.strategy='ddp' alone."
+            )
+
+
+def _make_contiguous(model: nn.Module) -> None:
+    strided = {name: parameter for name, parameter in model.named_parameters() if not parameter.is_contiguous()}
+    if strided:
+        logger.warning(f"FSDP2 shards only contiguous parameters, so the layout of {some(list(strided))} is changed.")
+    for parameter in strided.values():
+        parameter.data = parameter.data.contiguous()
+
+
+def _untied_blocks(model: nn.Module, names: Sequence[str] | None) -> list[nn.Module]:
+    """A block with tied weights stays with the root."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    blocks = find_blocks(model, names, "parallel.wrap")
+    return [block for block in blocks if all(uses[id(parameter)] == 1 for parameter in block.parameters())]
 
 
 def _compute_in_stored_dtype(module: nn.Module, device_type: str) -> None:

@@ -41,6 +41,16 @@ def _layers(model: nn.Module) -> list[nn.Module]:
     return [model] if inner is None else [model, *_layers(inner)]
 
 
+def _ddp_in(model: nn.Module) -> DistributedDataParallel | None:
+    return next((layer for layer in _layers(model) if isinstance(layer, DistributedDataParallel)), None)
+
+
+def _mesh_of(model: nn.Module) -> Any:
+    """The mesh of a model that arrives sharded, else None."""
+    sharded: Any = next(filter(is_sharded_tensor, model.parameters()), None)
+    return None if sharded is None else sharded.device_mesh
+
+
 def pick_device(cfg: Config) -> torch.device:
     """This rank's device."""
     name = cfg.device
@@ -139,10 +149,8 @@ class Parallel:
     def wrap(self, model: nn.Module) -> Any:
         """Move, distribute and compile the model. Whatever of that it arrives with is kept."""
         cfg = self.cfg
-        sharded: Any = next(filter(is_sharded_tensor, model.parameters()), None)
-        self.mesh = None if sharded is None else sharded.device_mesh
-        ddp = next((layer for layer in _layers(model) if isinstance(layer, DistributedDataParallel)), None)
-        if self.is_distributed and ddp is None and cfg.sync_bn:
+        self.mesh = _mesh_of(model)
+        if self.is_distributed and cfg.sync_bn and _ddp_in(model) is None:
             model = _sync_batch_norm(model, self.device)
         self.module = unwrap(model)
         settle_for_model(cfg, self.module)
@@ -150,19 +158,23 @@ class Parallel:
             self._split_tokens()
         if blocks := cfg.checkpoint_activations:
             checkpoint_activations(self.module, None if blocks is True else blocks)
+        self.model = _compiled(self._distribute(model), cfg.compile)
+        return self.model
+
+    def _distribute(self, model: nn.Module) -> nn.Module:
+        ddp = _ddp_in(model)
         if ddp is not None and self.shape.tensor > 1:
             raise ConfigError(f"parallel.tensor={self.shape.tensor} cannot split a model that arrives in DDP.")
         if self.is_sharded or (self._wants_shards and ddp is None):
             self._shard()
-        elif self.is_distributed:
-            if ddp is None:
-                model = ddp = replicate(model.to(self.device), cfg.find_unused_parameters)
-            self._strategy = Replicas(ddp, is_exact=self.device.type == "cpu" or cfg.deterministic)
-        else:
+            return model
+        if not self.is_distributed:
             model.to(self.device)
-        is_compiled = any(torch_compat.inside_compile(layer) is not None for layer in _layers(model))
-        self.model = model if cfg.compile is False or is_compiled else _compile(model, cfg.compile)
-        return self.model
+            return model
+        if ddp is None:
+            model = ddp = replicate(model.to(self.device), self.cfg.find_unused_parameters)
+        self._strategy = Replicas(ddp, is_exact=self.device.type == "cpu" or self.cfg.deterministic)
+        return model
 
     def _split_tokens(self) -> None:
         splitting = [module for module in self.module.modules() if isinstance(module, SplitsTokens)]
@@ -274,7 +286,10 @@ def _sync_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:
     return converted
 
 
-def _compile(model: nn.Module, setting: Any) -> Any:
+def _compiled(model: nn.Module, setting: bool | Mapping[str, Any]) -> Any:
+    """The model under `torch.compile`, if the config's `compile` asks for that and it is not yet."""
+    if setting is False or any(torch_compat.inside_compile(layer) is not None for layer in _layers(model)):
+        return model
     options = dict(setting) if isinstance(setting, Mapping) else {}
     if problems := argument_problems(torch.compile, options, ["model"]):
         raise ConfigError(f"compile: {problems[0]}")

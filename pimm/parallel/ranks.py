@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from pimm.config import Config
 from pimm.parallel.mesh import MeshShape
 from pimm.utils import comm
 
@@ -27,7 +28,7 @@ class DataRanks:
         return cls(comm.get_rank() // copies, comm.get_world_size() // copies, copies)
 
     @classmethod
-    def of(cls, cfg: Any) -> "DataRanks":
+    def of(cls, cfg: Config) -> "DataRanks":
         """Those of this process in a run of `cfg`. The ranks of `parallel.tensor` or `.context` share one."""
         return cls.current(MeshShape.of(cfg.parallel).ranks_per_batch)
 

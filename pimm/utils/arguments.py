@@ -69,19 +69,23 @@ def argument_problems(
 
     `supplied` names the arguments that the caller adds itself. Types are checked for pimm's own targets only.
     """
-    known, is_open = parameters(target)
+    known, takes_more = parameters(target)
+    offered = [name for name in known if name not in supplied]
     problems = []
     for name, value in given.items():
-        if name not in known:
-            if not is_open:
-                offered = [option for option in known if option not in supplied]
-                hint = suggest(str(name), offered) or f" It takes: {', '.join(offered) or 'no arguments'}."
-                problems.append(f"unknown argument {name!r}.{hint}")
-        elif isinstance(value, str) and _is_torch_s_number(target, known[name]):
-            problems.append(f"{name}={value!r} must be a number.")
-        elif is_builtin(target) and (wanted := expected_type(known[name].annotation, value)):
-            problems.append(f"{name}={value!r} must be {wanted}.")
-    if not problems:
-        missing = [n for n, p in known.items() if p.default is p.empty and n not in given and n not in supplied]
-        problems += [f"missing argument {name!r}." for name in missing]
-    return problems
+        if name in known:
+            if wanted := _wanted_type(target, known[name], value):
+                problems.append(f"{name}={value!r} must be {wanted}.")
+        elif not takes_more:
+            hint = suggest(str(name), offered) or f" It takes: {', '.join(offered) or 'no arguments'}."
+            problems.append(f"unknown argument {name!r}.{hint}")
+    if problems:
+        return problems
+    required = [name for name in offered if known[name].default is inspect.Parameter.empty]
+    return [f"missing argument {name!r}." for name in required if name not in given]
+
+
+def _wanted_type(target: Callable[..., Any], parameter: inspect.Parameter, value: object) -> str | None:
+    if isinstance(value, str) and _is_torch_s_number(target, parameter):
+        return "a number"
+    return expected_type(parameter.annotation, value) if is_builtin(target) else None

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pimm.config import Config
 from pimm.utils.redaction import redact_command
 from pimm.writers import media as encode
 from pimm.writers.records import Media, Row, Sink
@@ -33,7 +34,7 @@ class WandbSink(Sink):
 
     name = "W&B"
 
-    def __init__(self, folder: Path, cfg: Any, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, cfg: Config, config: dict[str, Any]) -> None:
         import wandb
 
         self.wandb = wandb
@@ -50,7 +51,7 @@ class WandbSink(Sink):
         self.run.define_metric("step", hidden=True)
         self.run.define_metric("*", step_metric="step")
 
-    def _start(self, cfg: Any, config: dict[str, Any]) -> Any:
+    def _start(self, cfg: Config, config: dict[str, Any]) -> Any:
         settings = self.wandb.setup().settings
         mode: Any = os.environ.get("WANDB_MODE") or settings.mode
         if mode in ("online", "shared", "run") and not _is_logged_in(settings):
@@ -63,7 +64,7 @@ class WandbSink(Sink):
             self.wandb.teardown()  # Its service holds on to the run's id.
             return self._init(cfg, config, "offline")
 
-    def _init(self, cfg: Any, config: dict[str, Any], mode: Any) -> Any:
+    def _init(self, cfg: Config, config: dict[str, Any], mode: Any) -> Any:
         waits = dict(login_timeout=_START_SECONDS, init_timeout=_START_SECONDS, finish_timeout=_FINISH_SECONDS)
         tags = [cfg.wandb_tags] if isinstance(cfg.wandb_tags, str) else cfg.wandb_tags
         return self.wandb.init(

@@ -174,7 +174,10 @@ def test_a_metric_s_direction_is_the_run_s_and_test_results_are_shown():
     record = dict(best=dict(name="regret", value=1.0, higher_is_better=False))
     Path(written("run", [{"val/regret": 1}, {"val/regret": 2}], record), "result").mkdir()
     Path("run/result/metrics.json").write_text('{"format_version": 1, "mIoU": 0.5}')
-    assert "|".join(report("run").sections["Best metrics"]) == "Metric|run|val/regret|lowest|1|at 1|mIoU|tested|0.5"
+    Path("run/result/confusion.png").write_bytes(image_bytes(picture()))
+    shown = report("run")
+    assert shown.sections["Samples"] == ["run", "test confusion"]
+    assert "|".join(shown.sections["Best metrics"]) == "Metric|run|val/regret|lowest|1|at 1|mIoU|tested|0.5"
 
 
 def test_a_folder_of_runs_stands_for_them_under_names_that_differ():

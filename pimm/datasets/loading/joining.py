@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from pimm.datasets.collate import is_cloud
@@ -34,6 +33,20 @@ def join(batching: Batching, ids: Sequence[Any], samples: Sequence[Any], is_mixe
     return batches
 
 
+def _by_pack(items: Sequence[Any], pack_numbers: Sequence[int]) -> list[list[Any]]:
+    packs: dict[int, list[Any]] = {}
+    for item, number in zip(items, pack_numbers, strict=True):
+        packs.setdefault(number, []).append(item)
+    return list(packs.values())
+
+
+def _leave_first_pack_uncounted(data: Any) -> None:
+    """A pack that is cut over several micro-batches counts in the one where it begins."""
+    layout = data.get("layout") if isinstance(data, dict) else None
+    if isinstance(layout, BatchLayout):
+        data["layout"] = replace(layout, packs=layout.packs - 1)
+
+
 def _join_packs(
     batching: Batching, packing: Packing, pack_ids: Sequence[Any], packs: Sequence[Any]
 ) -> list[MicroBatch]:
@@ -46,14 +59,9 @@ def _join_packs(
         runs = cut(ids, [packing.length(sample) for sample in samples], batching.budget, is_padded=False)
     batches = []
     for run in _halved(runs, len(samples), batching.halvings):
-        groups = [list(group) for _, group in groupby(range(len(ids))[run], pack_numbers.__getitem__)]
-        data = packing.collate(
-            [[samples[place] for place in group] for group in groups],
-            [[ids[place] for place in group] for group in groups],
-        )
-        continues_pack = run.start > 0 and pack_numbers[run.start - 1] == pack_numbers[run.start]
-        if continues_pack and isinstance(data, dict) and isinstance(layout := data.get("layout"), BatchLayout):
-            data["layout"] = replace(layout, packs=layout.packs - 1)  # A pack counts where it begins.
+        data = packing.collate(_by_pack(samples[run], pack_numbers[run]), _by_pack(ids[run], pack_numbers[run]))
+        if run.start > 0 and pack_numbers[run.start - 1] == pack_numbers[run.start]:
+            _leave_first_pack_uncounted(data)
         batches.append(MicroBatch(data, ids[run], len(ids[run]), kept and kept[run]))
     return batches
 

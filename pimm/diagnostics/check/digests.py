@@ -1,5 +1,6 @@
 """Short digests of batches and of what objects remember, by which two runs are compared."""
 
+import inspect
 from contextlib import suppress
 from dataclasses import is_dataclass
 from typing import Any
@@ -31,6 +32,15 @@ def _is_opaque(value: Any) -> bool:
     return is_from_library or callable(value) or hasattr(value, "__getitem__")
 
 
+def _private_names_of_bases(hook: object) -> set[str]:
+    """The private attributes that pimm's own bases use. They hold what lasts for one process, such as timings."""
+    names: set[str] = set()
+    for base in filter(is_builtin, type(hook).__mro__):
+        for method in filter(inspect.isfunction, vars(base).values()):
+            names.update(method.__code__.co_names)
+    return {name for name in names if name.startswith("_")}
+
+
 def memory_of(trainer: Trainer) -> dict[tuple[str, str], int]:
     """A digest for each (owner, attribute) of the hooks and of the model's modules."""
     digests = {}
@@ -40,11 +50,7 @@ def memory_of(trainer: Trainer) -> dict[tuple[str, str], int]:
             if overrides(hook, "state_dict"):
                 digests[owner, "state_dict()"] = fingerprint(hook.state_dict())
             continue
-        # What pimm's own classes keep for one process, such as timings, is theirs to judge.
-        bases = (base for base in type(hook).__mro__ if is_builtin(base))
-        methods = (value for base in bases for value in vars(base).values() if hasattr(value, "__code__"))
-        inherited = {name for method in methods for name in method.__code__.co_names if name.startswith("_")}
-        digests |= _attributes(owner, "", hook, inherited | {"trainer"})
+        digests |= _attributes(owner, "", hook, _private_names_of_bases(hook) | {"trainer"})
     for name, module in trainer.module.named_modules():
         prefix = f"{name}." if name else ""
         digests |= _attributes("the model", prefix, module, _MODULE_INTERNALS | {"trainer"})

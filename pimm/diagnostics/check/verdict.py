@@ -100,6 +100,21 @@ def try_config(path: str, options: Mapping[str, Any], trust_code: bool = False) 
         return straight, list(dict.fromkeys(problem for of_rank in comm.all_gather(problems) for problem in of_rank))
 
 
+def _lost_attributes(
+    straight: ShortRun, again: ShortRun, resumed: ShortRun, has_diverged: bool
+) -> dict[str, list[str]]:
+    """By their owners, the attributes on which the straight runs agree and the resumed one differs."""
+    lost: dict[str, list[str]] = {}
+    for key in sorted(straight.at_checkpoint):
+        is_lost = again.at_checkpoint.get(key) == straight.at_checkpoint[key] != resumed.at_checkpoint.get(key)
+        stays_lost = again.at_end.get(key) == straight.at_end.get(key) != resumed.at_end.get(key)
+        # One that has caught up by the end, and did no harm, is scratch space.
+        if is_lost and (stays_lost or has_diverged):
+            owner, name = key
+            lost.setdefault(owner, []).append(name)
+    return lost
+
+
 def _differences(straight: ShortRun, again: ShortRun, resumed: ShortRun, is_exact: bool) -> Iterator[str]:
     if straight.batches != again.batches:
         yield (
@@ -121,16 +136,11 @@ def _differences(straight: ShortRun, again: ShortRun, resumed: ShortRun, is_exac
             "Two straight runs gave different weights, as GPU kernels may. To compare, set deterministic=True."
         )
     has_diverged = is_repeatable and bool(resumed.batches) and straight.weights != resumed.weights
-    lost: dict[str, list[str]] = {}
-    for key in sorted(straight.at_checkpoint):
-        is_lost = again.at_checkpoint.get(key) == straight.at_checkpoint[key] != resumed.at_checkpoint.get(key)
-        # One that has caught up by the end, and did no harm, is scratch space.
-        if is_lost and (has_diverged or again.at_end.get(key) == straight.at_end.get(key) != resumed.at_end.get(key)):
-            lost.setdefault(key[0], []).append(key[1])
+    lost = _lost_attributes(straight, again, resumed, has_diverged)
     for owner, names in lost.items():
-        remedy = (
-            "Make it a buffer" if owner == "the model" else "Return it from state_dict, and set it in load_state_dict"
-        )
+        remedy = "Return it from state_dict, and set it in load_state_dict"
+        if owner == "the model":
+            remedy = "Make it a buffer"
         yield f"The state of {owner} did not survive the resume: {', '.join(names)}. {remedy}."
     if has_diverged and not lost:
         yield "The resumed run ends with other weights. Does the optimizer, the scheduler or a hook keep unsaved state?"

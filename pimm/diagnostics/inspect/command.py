@@ -12,6 +12,7 @@ from pimm.checkpoint.versions import upgrade_metadata
 from pimm.config import Config
 from pimm.config.load import load_config, load_run_config, stored_run
 from pimm.config.run_record import read_record
+from pimm.datasets.loading.batches import Step
 from pimm.datasets.loading.custom import count_samples
 from pimm.datasets.loading.indexed import TrainLoader
 from pimm.diagnostics.inspect.page import render_step, worst_first
@@ -48,7 +49,10 @@ class Request:
 
 
 def inspect_step(request: Request) -> None:
-    """Data with an index is looked up for all ranks in this process. Any other needs the ranks' own processes."""
+    """Write the page of a step.
+
+    Data with an index is looked up for all ranks in this process. Any other needs the ranks' own processes.
+    """
     source = as_path(request.source)
     run = source if source.is_dir() else stored_run(source)
     record = {} if run is None else read_record(run)
@@ -56,28 +60,32 @@ def inspect_step(request: Request) -> None:
     cfg = _load_config(request, run, record, ranks)
     notes = ["The config has no seed, so a run will draw other samples. Set one."] if cfg.seed is None else []
     with closing(build_trainer(cfg)) as trainer, recording(trainer.run.records):
-        feed = trainer.feed
-        checkpoint = None if run is None else open_store(run / "model").before(request.step)
         if request.step > (trainer.total_steps or math.inf):
             raise ConfigError(f"--step {request.step} is beyond the run, which has {trainer.total_steps} steps.")
         _check_data(trainer, record, run)
-        if isinstance(feed, TrainLoader):
-            parts = feed.look_up(request.step, ranks)
+        checkpoint = None if run is None else open_store(run / "model").before(request.step)
+        if isinstance(trainer.feed, TrainLoader):
+            parts = trainer.feed.look_up(request.step, ranks)
         elif comm.get_world_size() == ranks:
             parts = comm.gather(read_to(trainer, request.step, checkpoint))
         else:
-            return launch(inspect_step, ranks, cfg=(request,))
-        if not trainer.is_main:
+            launch(inspect_step, ranks, cfg=(request,))
             return
-        samples = samples_of(parts)
-        views = [_view(trainer, sample) for sample in samples]
-        batches = [batch for part in parts for batch in part.micro_batches]
-        if cfg.mix_prob and any(count_samples(batch.data) < batch.samples for batch in batches):
-            notes.append("mix_prob merged this step's samples in pairs.")
-        if request.wants_loss:
-            add_losses(trainer, samples, checkpoint)
-            notes.append(f"Each loss is the sample's alone, in eval mode, under {checkpoint or 'the initial weights'}.")
-        _report(request, [*notes, *_caveats(trainer, request.step, record)], feed.read_only_dataset, samples, views)
+        if trainer.is_main:
+            _show(request, trainer, parts, checkpoint, notes + _caveats(trainer, request.step, record))
+
+
+def _show(request: Request, trainer: Trainer, parts: list[Step], checkpoint: AnyPath | None, notes: list[str]) -> None:
+    """`parts` has each rank's part of the step."""
+    samples = samples_of(parts)
+    views = [_view(trainer, sample) for sample in samples]
+    batches = [batch for part in parts for batch in part.micro_batches]
+    if trainer.cfg.mix_prob and any(count_samples(batch.data) < batch.samples for batch in batches):
+        notes.append("mix_prob merged this step's samples in pairs.")
+    if request.wants_loss:
+        add_losses(trainer, samples, checkpoint)
+        notes.append(f"Each loss is the sample's alone, in eval mode, under {checkpoint or 'the initial weights'}.")
+    _report(request, notes, trainer.feed.read_only_dataset, samples, views)
 
 
 def _load_config(request: Request, run: AnyPath | None, record: dict[str, Any], ranks: int) -> Config:

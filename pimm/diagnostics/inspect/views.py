@@ -96,15 +96,21 @@ def _frames(name: str, value: Any) -> list[np.ndarray]:
         array = array[None]
     if array.ndim != 4 or array.dtype.kind not in "fiu":
         return []
-    if array.shape[0] in _CHANNELS and "video" in name:
-        array = array.transpose(1, 2, 3, 0)
-    elif array.shape[1] in _CHANNELS:
-        array = array.transpose(0, 2, 3, 1)
-    elif array.shape[3] not in _CHANNELS:
-        array = array.transpose(1, 2, 3, 0)
+    array = _channels_last(array, is_clip="video" in name)
     if array.shape[3] not in _CHANNELS:
         return []
     return list(np.broadcast_to(to_bytes(array), (*array.shape[:3], 3)))
+
+
+def _channels_last(array: np.ndarray, is_clip: bool) -> np.ndarray:
+    """(N, H, W, C), from that, from tiles (N, C, H, W) or from a clip (C, T, H, W)."""
+    if is_clip and array.shape[0] in _CHANNELS:
+        return np.moveaxis(array, 0, -1)
+    if array.shape[1] in _CHANNELS:
+        return np.moveaxis(array, 1, -1)
+    if array.shape[3] in _CHANNELS:
+        return array
+    return np.moveaxis(array, 0, -1)
 
 
 def to_bytes(values: np.ndarray) -> np.ndarray:

@@ -70,17 +70,7 @@ def draw_chart(
     x = Axis(
         min(0, *(buckets.first[0] for buckets in series)), max(buckets.last[-1] for buckets in series), _LEFT, _RIGHT
     )
-    low = min((curve.lowest.value for _, _, curve in curves if curve.lowest), default=0)
-    high = max((curve.highest.value for _, _, curve in curves if curve.highest), default=1)
-    y = Axis(low, high, _BOTTOM - 5, _TOP, is_log=low > 0 and "loss" in tag.lower() and high / low >= _LOG_RATIO)
-    grid = [
-        [
-            element("path", d=f"M{_LEFT} {at:.1f}H{_RIGHT}", class_="grid"),
-            element("text", label, x=_LEFT - 6, y=f"{at + 3.5:.1f}", text_anchor="end"),
-        ]
-        for at, label in y.ticks()
-    ]
-    steps = [element("text", label, x=f"{at:.1f}", y=_HEIGHT - 6, text_anchor="middle") for at, label in x.ticks(True)]
+    y = _value_axis(tag, [curve for _, _, curve in curves])
     lines = [_draw(index, buckets, x, y) for (index, _, _), buckets in zip(curves, series, strict=True)]
     for index, _, _ in curves:
         if spiked := spikes.get(index):
@@ -90,11 +80,29 @@ def draw_chart(
     return element(
         "figure",
         element("figcaption", element("bdi", tag), element("small", "log scale") if y.is_log else None),
-        element("svg", grid, steps, lines, cursor, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=tag),
+        element("svg", _grid(x, y), lines, cursor, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=tag),
         element("ul", [_legend(*curve, buckets, x) for curve, buckets in zip(curves, series, strict=True)]),
         class_="chart",
         data_tag=tag,
     )
+
+
+def _value_axis(tag: str, curves: Sequence[Curve]) -> Axis:
+    """A positive loss that spans a wide range gets a log scale."""
+    low = min((curve.lowest.value for curve in curves if curve.lowest), default=0)
+    high = max((curve.highest.value for curve in curves if curve.highest), default=1)
+    is_log = low > 0 and "loss" in tag.lower() and high / low >= _LOG_RATIO
+    return Axis(low, high, _BOTTOM - 5, _TOP, is_log)
+
+
+def _grid(x: Axis, y: Axis) -> list[Markup]:
+    parts = []
+    for at, label in y.ticks():
+        parts.append(element("path", d=f"M{_LEFT} {at:.1f}H{_RIGHT}", class_="grid"))
+        parts.append(element("text", label, x=_LEFT - 6, y=f"{at + 3.5:.1f}", text_anchor="end"))
+    for at, label in x.ticks(whole=True):
+        parts.append(element("text", label, x=f"{at:.1f}", y=_HEIGHT - 6, text_anchor="middle"))
+    return parts
 
 
 def _draw(index: int, buckets: Buckets, x: Axis, y: Axis) -> Markup:

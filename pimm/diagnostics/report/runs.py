@@ -125,6 +125,7 @@ def _read(run: Run) -> Run:
     _read_curves(run)
     _read_test_metrics(run)
     run.grids = _grids_in(run.folder / "samples")
+    run.grids |= {f"test {series}": grids for series, grids in _grids_in((run.folder / TEST_METRICS).parent).items()}
     return run
 
 

@@ -71,9 +71,10 @@ def identities(hooks: Sequence[HookBase]) -> list[str]:
 def _mistyped_phase(kind: type) -> str | None:
     """The refusal of a method that looks like a phase, is none, and that no other method of the hook calls."""
     known = (*PHASES, "state_dict", "load_state_dict")
-    classes = [base for base in kind.__mro__[:-1] if not is_builtin(base)]
-    methods = {name: (base, value) for base in classes for name, value in vars(base).items() if callable(value)}
-    called = {name for _, method in methods.values() if isfunction(method) for name in _names_in(method.__code__)}
+    methods = _users_methods(kind)
+    called: set[str] = set()
+    for method in filter(isfunction, (method for _, method in methods.values())):
+        called |= _names_in(method.__code__)
     for name, (owner, _) in methods.items():
         if name.startswith("_") or name in known or name in called:
             continue
@@ -82,6 +83,15 @@ def _mistyped_phase(kind: type) -> str | None:
             hint = f"Did you mean {meant!r}?" if meant else f"The phases: {', '.join(PHASES)}."
             return f"{owner.__name__}.{name} is not a phase, so it never runs. {hint} Name a helper _{name}."
     return None
+
+
+def _users_methods(kind: type) -> dict[str, tuple[type, Any]]:
+    """Each method that is not pimm's, with the class that defines it."""
+    methods = {}
+    for base in kind.__mro__[:-1]:
+        if not is_builtin(base):
+            methods |= {name: (base, value) for name, value in vars(base).items() if callable(value)}
+    return methods
 
 
 def _names_in(code: CodeType) -> set[str]:

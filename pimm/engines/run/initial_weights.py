@@ -7,7 +7,14 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
-from pimm.checkpoint.weights import LoadReport, describe, load_weights, read_weights_for, rewrite_keys
+from pimm.checkpoint.weights import (
+    LoadReport,
+    describe,
+    load_weights,
+    needs_module_prefix,
+    read_weights_for,
+    rewrite_keys,
+)
 from pimm.config import Config
 from pimm.config.run_record import is_run
 from pimm.evaluation.choice import choose_weights
@@ -62,7 +69,7 @@ def load_initial_weights(cfg: Config, module: nn.Module, rules: Sequence[WeightR
 def _check_match(cfg: Config, module: nn.Module, state: Mapping[str, Any], is_rewritten: bool) -> None:
     """Refuse weights of which few keys match, or of which a rewriting would match many more."""
     keys = list(module.state_dict())
-    if not keys or not state or (not state.keys() & keys and any(f"module.{key}" in keys for key in state)):
+    if not keys or not state or needs_module_prefix(state, keys):
         return
     known = {*keys, *dict(module.named_parameters())}
     loaded = [key for key in state if key in known]
