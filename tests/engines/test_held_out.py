@@ -37,10 +37,21 @@ def files():
     return dict(type=Files, folder="data")
 
 
-def test_the_training_set_is_no_validation_set():
+class Splittable(Points):
+    def __init__(self, split="train"):
+        super().__init__(12 if split == "train" else 5)
+
+
+def test_a_forgotten_split_is_refused():
+    data = dict(train=dict(type=Splittable, split="train"), val=dict(type=Splittable))
     with pytest.raises(ConfigError, match="data.val is the same dataset as data.train"):
-        train("run", data=dict(train=dict(type=Points), val=dict(type=Points, size=12)), hooks=EVALUATED)
+        train("run", data=data, hooks=EVALUATED)
     assert not Path("run").exists()
+
+
+def test_an_entry_with_nothing_to_forget_may_be_repeated():
+    train("run", data=dict(train=dict(type=Points), val=dict(type=Points)), hooks=EVALUATED)
+    assert "its scores are those of the training data" in Path("run/train.log").read_text()
 
 
 def test_shared_samples_are_named_and_may_be_meant(files):

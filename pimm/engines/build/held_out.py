@@ -1,17 +1,20 @@
 """Refuses validation or test data that holds training samples."""
 
+import logging
 import os
 from collections.abc import Mapping, Sized
 from typing import Any
 
 from pimm.config import Config
-from pimm.config.config import plain
+from pimm.config.config import leaves, plain
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.protocol import is_stream, source_files_of
 from pimm.utils import comm
 from pimm.utils.arguments import parameters
 from pimm.utils.errors import ConfigError, some
 from pimm.utils.fs import is_url
+
+logger = logging.getLogger("pimm")
 
 # These say how samples are served, and not which.
 _SERVING_ARGUMENTS = ("transform", "loop", "encoder", "test_cfg")
@@ -37,8 +40,7 @@ def _describe_overlap(cfg: Config, name: str, dataset: Any, training_set: Any) -
     held_out_files = _real_files(dataset)
     training_files = _real_files(training_set)
     if not held_out_files or not training_files:
-        is_same = _selection(cfg.data.get("train")) == _selection(cfg.data[name])
-        return "is the same dataset as data.train" if is_same else None
+        return _describe_repeated_entry(cfg, name)
     shared_files = sorted(held_out_files & training_files)
     if not shared_files:
         return None
@@ -46,6 +48,20 @@ def _describe_overlap(cfg: Config, name: str, dataset: Any, training_set: Any) -
         return f"reads the training files {some(shared_files)}"
     shared_ids = sorted(_ids(dataset) & _ids(training_set))
     return f"holds training samples, such as {some(shared_ids)}" if shared_ids else None
+
+
+def _describe_repeated_entry(cfg: Config, name: str) -> str | None:
+    """For datasets that name no files. An entry with neither a split nor a path to forget was repeated on purpose."""
+    entry = cfg.data[name]
+    if _selection(entry) is None or _selection(entry) != _selection(cfg.data.get("train")):
+        return None
+    has_split = "split" in parameters(DATASETS.resolve(entry["type"]))[0]
+    given = {key: entry[key] for key in entry if key not in ("type", *_SERVING_ARGUMENTS)}
+    has_path = any(isinstance(value, str | os.PathLike) for _, value in leaves(plain(given)))
+    if has_split or has_path:
+        return "is the same dataset as data.train"
+    logger.info(f"data.{name} repeats data.train, so its scores are those of the training data.")
+    return None
 
 
 def _selection(entry: Mapping[str, Any] | None) -> str | None:
