@@ -146,7 +146,7 @@ def main(argv=None):
         write_job(folder, args.width)
         rivals = {name: partial(RIVALS[name], folder, args) for name in names}
         seconds = race(rivals, args.rounds, args.steps).seconds
-    report("Video diffusion from files, in buckets: time a step", seconds, "pimm at most 1.02x", digits=3)
+    report("Video diffusion from files: time a step, in buckets", seconds, "pimm at most 1.02x", digits=3)
 
 
 if __name__ == "__main__":

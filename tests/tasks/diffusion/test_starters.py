@@ -93,8 +93,10 @@ def test_on_a_gpu_the_starters_take_bfloat16_never_wait_and_keep_only_the_vae_th
     runs = [("image", None, []), ("video", None, []), ("image", saved("sdxl"), []), ("image", saved("flux"), [])]
     runs += [("video", saved("wan-high"), ["+model.recipe.expert=low"]), ("video", saved("cosmos-2.5"), [])]
     *results, half = on_pretend_gpu(on_the_gpu, [*runs, ("video", saved("wan"), ["model.dtype=float16"])])
-    for (_, pretrained, _), result in zip(runs, results, strict=True):
-        assert result == (torch.bfloat16, False, [], ["latents"] if pretrained else [])
+    for (_, pretrained, has_expert), (dtype, has_scaler, waits, resident) in zip(runs, results, strict=True):
+        assert (dtype, has_scaler, resident) == (torch.bfloat16, False, ["latents"] if pretrained else [])
+        # After a drawing, the second expert goes back to the host.
+        assert [operator for _, operator, _ in waits] == (["_to_copy"] if has_expert else [])
     assert half[:2] == (torch.float16, True)
 
 

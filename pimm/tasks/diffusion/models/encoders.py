@@ -131,14 +131,15 @@ class FrozenEncoders:
     def encode(self, pixels: Tensor) -> tuple[Tensor, Condition]:
         """The latents, and the family's `encode_given`, of images (B, C, H, W) or clips (B, C, T, H, W).
 
-        Pixels are uint8, or lie within -1 and 1. Clips are encoded one at a time, since one fills much of a GPU.
+        Pixels are uint8, or lie within -1 and 1. Outside training, samples are encoded one at a time, since a
+        validation batch or a grid may be larger than a step's, and one clip fills much of a GPU.
         """
         pixels = self._shaped(pixels)
-        has_frames = pixels.ndim == 5 and pixels.shape[2] > 1
+        is_training = self._network.training
         latents = []
         given = []
-        with self._running("latents", stays=self._network.training):
-            for part in pixels.split(1 if has_frames else len(pixels)):
+        with self._running("latents", stays=is_training):
+            for part in pixels.split(len(pixels) if is_training else 1):
                 scaled = to_unit_range(part.to(self.device)).float()
                 latents.append(self.family.encode(scaled))
                 given.append(self.family.encode_given(scaled))
