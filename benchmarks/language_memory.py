@@ -1,13 +1,15 @@
 """Estimates the GPU memory of the language starters, without a GPU.
 
-Each starter takes two steps on the CPU, with the settings that it chooses on a GPU. Matrix products give zeros, which
-saves their time. The figure is the peak of all live tensors. It leaves out CUDA's context, the kernels' workspaces and
-the allocator's slack, which together take about 1 GB.
+Each starter takes two steps on the CPU, with the settings that it chooses on a GPU. Matrix products and attention give
+zeros, which saves their time. The figure is the peak of all live tensors. It leaves out CUDA's context, the kernels'
+workspaces and the allocator's slack.
 """
 
 import argparse
+import math
 import tempfile
 import weakref
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -19,7 +21,9 @@ from pimm.config import load_config
 from pimm.engines.train import build_trainer
 
 STARTERS = ("chat", "preference", "vision-language")
+FEWEST_RECORDS = 60  # To fill two packs.
 PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 class LiveTensors(TorchDispatchMode):
@@ -35,6 +39,8 @@ class LiveTensors(TorchDispatchMode):
         if function in PRODUCTS:
             left, right = args[-2:]
             result = left.new_zeros(len(left), right.shape[1])
+        elif function is ATTENTION:
+            result = torch.zeros_like(args[0]), torch.zeros(args[0].shape[:-1])
         else:
             result = function(*args, **(kwargs or {}))
         for tensor in filter(torch.is_tensor, tree_leaves((args, result))):
@@ -55,6 +61,9 @@ class LiveTensors(TorchDispatchMode):
 def estimate(starter, options, folder):
     """The capacity of a pack, and the peak in GB."""
     cli.main(["init", f"{folder}/job", "--task", starter])
+    records = Path(folder, "job/train.jsonl")
+    lines = records.read_text().splitlines()
+    records.write_text("\n".join(lines * math.ceil(FEWEST_RECORDS / len(lines))))
     with patch("pimm.config.has_gpu", return_value=True), patch("pimm.config.has_bfloat16", return_value=True):
         cfg = load_config(f"{folder}/job/config.py", [f"save_path={folder}/run", "max_iter=2", *options])
     cfg.update(device="cpu", num_worker=0, evaluate=False, hooks=[])
