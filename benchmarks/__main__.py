@@ -10,11 +10,11 @@ NAMES = (
     *("segmentation_job", "chat_job", "video_job"),
     *("step", "loader", "startup", "ranks", "checkpoint", "big_model", "validation", "ema", "transforms", "ptv3"),
     *("packing", "packed_training", "fine_tuning", "preferences", "quantized", "shards", "storage", "clips", "replay"),
-    *("scans", "language_memory"),
+    *("scans", "sonata", "instances", "language_memory"),
     *("diffusion_memory", "report", "growth", "crash"),
 )
 # These train a model to an accuracy, and run only by name.
-EXPERIMENTS = ("echoing", "digit_samples", "scan_accuracy")
+EXPERIMENTS = ("echoing", "digit_samples", "scan_accuracy", "pretraining")
 
 
 def main(argv):

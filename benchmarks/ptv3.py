@@ -7,6 +7,8 @@ mode. So both models get one thread, and stay in training mode.
 import argparse
 import itertools
 import sys
+import time
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -47,6 +49,17 @@ def forward_and_backward(model, batch):
     model.zero_grad()
 
 
+def in_cpu_time(rivals):
+    """On one thread the process's CPU time is the fair measure, and other jobs disturb it less."""
+
+    def timed(work):
+        start = time.process_time()
+        work()
+        return time.process_time() - start
+
+    return {name: partial(timed, work) for name, work in rivals.items()}
+
+
 def peak_megabytes(work):
     """The most that torch's allocator holds at once, beyond what it held before."""
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -75,7 +88,9 @@ def main(argv=None):
     for work in (forward, forward_and_backward):
         rivals = {name: lambda model=model, work=work: work(model, batch) for name, model in models.items()}
         title = f"PT-v3m1, {len(batch['feat']):,} voxels, {work.__name__.replace('_', ' ')}"
-        report(title, compare(rivals, args.rounds), "at most 1.0x Pointcept, in no more memory")
+        report(
+            title, compare(in_cpu_time(rivals), args.rounds), "at most 0.65x Pointcept with backward, in no more memory"
+        )
         print("  Peak memory: " + ", ".join(f"{name} {peak_megabytes(run):,.0f} MB" for name, run in rivals.items()))
 
 

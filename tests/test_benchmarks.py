@@ -18,6 +18,8 @@ CASES = {
     "ema": ("--width 8 --rounds 1", "a transformer in bfloat16"),
     "packing": ("--size 100", "Growth: planning a pass"),
     "ptv3": ("--voxels 1500 --rounds 1", "forward and backward"),
+    "sonata": ("--points 300 --rounds 1", "Peak memory"),
+    "instances": ("--points 4000", "scattered"),
     "replay": ("--batches 2 --long 20 --rounds 1", "Replay: memory"),
     "report": ("--steps 20", "Growth: the report"),
 }

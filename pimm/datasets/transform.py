@@ -10,6 +10,7 @@ from pimm.tasks.points.transforms.color import (
     ChromaticJitter,
     ChromaticTranslation,
     NormalizeColor,
+    RandomColorJitter,
 )
 from pimm.tasks.points.transforms.elastic import ElasticDistortion
 from pimm.tasks.points.transforms.entries import Collect, Copy, ToTensor, Update
@@ -22,6 +23,7 @@ from pimm.tasks.points.transforms.features import (
 )
 from pimm.tasks.points.transforms.geometry import (
     CenterShift,
+    MultiplicativeRandomJitter,
     NormalizeCoord,
     PointClip,
     RandomFlip,
@@ -33,8 +35,10 @@ from pimm.tasks.points.transforms.geometry import (
     RobustCenterShift,
 )
 from pimm.tasks.points.transforms.grid import GridSample
+from pimm.tasks.points.transforms.instances import InstanceParser
 from pimm.tasks.points.transforms.points import select_points
 from pimm.tasks.points.transforms.subsets import RandomDropout, ShufflePoint, SphereCrop
+from pimm.tasks.points.transforms.views import MultiViewGenerator
 
 __all__ = [
     "TRANSFORMS",
@@ -47,12 +51,16 @@ __all__ = [
     "Copy",
     "ElasticDistortion",
     "GridSample",
+    "InstanceParser",
     "LogTransform",
+    "MultiViewGenerator",
+    "MultiplicativeRandomJitter",
     "NormalizeColor",
     "NormalizeCoord",
     "NormalizeFeatures",
     "PointClip",
     "RandomColorDrop",
+    "RandomColorJitter",
     "RandomDropColor",
     "RandomDropNormal",
     "RandomDropout",

@@ -84,8 +84,7 @@ class TesterBase:
     def test(self) -> dict[str, float]:
         """`mIoU`, `mAcc` and `allAcc`, or nothing for data without labels. All ranks call this together."""
         with uploading_results(self.cfg):
-            comm.on_main(self._write, self.run_pass(self.test_loader))
-        return self.report.metrics()
+            return comm.on_main(self._write, self.run_pass(self.test_loader))
 
     def run_pass(self, loader: Any) -> list[Any]:
         """Fill a new `report` from all ranks. Returns, on rank 0, what `test_batch` has returned on all of them."""
@@ -133,14 +132,20 @@ class TesterBase:
         np.save(file, np.asarray(classes, dtype=np.int64))
         write_atomically(self.result_folder / f"{name}_pred.npy", file.getvalue())
 
-    def _write(self, entries: list[Any]) -> None:
+    def write_results(self, entries: list[Any]) -> dict[str, float]:
+        """Write and log the table of classes, and return the metrics. A tester with other metrics overrides it."""
         self.finish(entries)
         metrics = self.report.metrics()
         write_atomically(self.result_folder / "per_class.csv", self.report.csv().encode())
         if metrics:
             for line in self.report.lines():
                 self.logger.info(line)
+        return metrics
+
+    def _write(self, entries: list[Any]) -> dict[str, float]:
+        metrics = self.write_results(entries)
         write_metrics(self.result_folder, metrics)
+        return metrics
 
 
 def build_tester(cfg: Config, model: nn.Module | None = None) -> Any:

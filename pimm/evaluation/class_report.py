@@ -102,12 +102,12 @@ class ClassReport:
     def csv(self) -> str:
         """The table, with empty cells where a class has no value."""
         rows = [["" if isinstance(cell, float) and math.isnan(cell) else cell for cell in row] for row in self.rows()]
-        return _csv([["class", "name", "iou", "accuracy", "labels"], *rows])
+        return csv_text([["class", "name", "iou", "accuracy", "labels"], *rows])
 
     def confusion_csv(self) -> str:
         assert self.confusion is not None
         rows = [[name, *counts] for name, counts in zip(self.names(), self.confusion.tolist(), strict=True)]
-        return _csv([["label \\ predicted", *self.names()], *rows])
+        return csv_text([["label \\ predicted", *self.names()], *rows])
 
 
 def _total(parts: Iterable[Tensor | None]) -> Tensor | None:
@@ -119,7 +119,7 @@ def _shown(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.4f}"
 
 
-def _csv(rows: Sequence[Sequence[object]]) -> str:
+def csv_text(rows: Sequence[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([_as_text(cell) for cell in row] for row in rows)
     return text.getvalue()

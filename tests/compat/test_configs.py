@@ -29,7 +29,7 @@ def components(node):
 @pytest.mark.slow
 def test_all_resolve_and_most_plain_ptv3_ones_need_nothing_adopted(pointcept):
     files = [file for file in (pointcept / "configs").rglob("*.py") if "_base_" not in file.parts]
-    plain, ours, built = 0, 0, set()
+    plain, ours, wholly_ours, built = 0, 0, 0, set()
     for file in files:
         cfg = load_config(file, {"custom_imports.imports": "pimm.compat.pointcept"})
         check_components(cfg)
@@ -45,7 +45,9 @@ def test_all_resolve_and_most_plain_ptv3_ones_need_nothing_adopted(pointcept):
                 built.add(repr(entry))
                 with torch.device("meta"):
                     registry.build(entry, where=str(file))
+        wholly_ours += len(own) == len(found)
         backbone = cfg.model.get("backbone", {}).get("type")
         if cfg.model.type in ("DefaultSegmentorV2", "DefaultClassifier") and backbone in ("PT-v3m1", "PT-v3m2"):
             plain, ours = plain + 1, ours + (len(own) == len(found))
     assert (len(files), plain, ours) == (284, 72, 70)
+    assert wholly_ours >= 97

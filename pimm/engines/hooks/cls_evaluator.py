@@ -15,7 +15,10 @@ from pimm.utils.errors import ConfigError
 
 @HOOKS.register_module()
 class ClsEvaluator(Evaluator):
-    """Scores `cls_logits` against `category` after each round, counting every sample once. Selects on `allAcc`."""
+    """Scores `cls_logits` against `category` after each round, counting every sample once.
+
+    `allAcc` chooses the best weights, unless `select_best` is False. `is_ema` scores the averaged weights.
+    """
 
     metric = "allAcc"
     amp = False

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from pimm.datasets.loading.batches import MicroBatch
 from pimm.datasets.loading.device import Uploader
 from pimm.engines.step.exchange import Exchange, Sums
+from pimm.engines.step.loss_terms import HasLossTerms, TermWeights
 from pimm.engines.step.numbers import Number, is_known_zero, over, times
 from pimm.parallel import Parallel
 from pimm.parallel.ddp import Replicas
@@ -80,6 +81,8 @@ class _Passes:
     loss_sum: Number = 0.0
     #: The loss of the backward pass that exchanges the gradients, once that has begun.
     last_loss: Tensor | None = None
+    #: For a model whose loss has several terms.
+    term_weights: TermWeights | None = None
 
 
 class Accumulator:
@@ -94,6 +97,7 @@ class Accumulator:
         #: r in the formula above. None until a step has had a count.
         self.reference: float | None = None
         self._seeks_reference = False
+        self._model_with_terms = parallel.module if isinstance(parallel.module, HasLossTerms) else None
 
     def __call__(self, batches: Sequence[MicroBatch], attempt: Attempt) -> Totals | Shortage:
         """All ranks call this together."""
@@ -116,6 +120,8 @@ class Accumulator:
 
     def _in_parts(self, batches: Sequence[MicroBatch], attempt: Attempt) -> Totals | Shortage:
         passes = _Passes()
+        if self._model_with_terms is not None:
+            passes.term_weights = TermWeights(self._model_with_terms, batches, self._parallel)
         self._seeks_reference = self.reference is None and not attempt.sync_free
         shortage = self._run_passes(batches, attempt, passes)
         if shortage is not None and not self._can_abandon():
@@ -147,6 +153,9 @@ class Accumulator:
         seeds = running_samples(self._seed, attempt.step, batch.ids, attempt.id_rank)
         with self._parallel.gradient_sync(is_last), seeds:
             outputs, count = self._forward(batch, attempt)
+            if passes.term_weights is not None:
+                outputs = passes.term_weights.apply(outputs, batch)
+                count = batch.samples
             self._settle_reference(count)
             weighted = outputs["loss"].float() * (count / (self.reference or 1.0))
             if is_last:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pimm.tasks.points.data.scan import Scan
+from pimm.tasks.points.drawing import class_colors, instance_colors
 
 _MOST_NEIGHBOURS = 1_000_000
 
@@ -45,6 +46,12 @@ class Classified:
             return self.classes.copy()
         table = [self.codes.get(label, -1) for label in range(self.classes.max(initial=0) + 1)]
         return np.array([*table, -1], dtype=np.int32)[self.classes]
+
+    def colors(self) -> np.ndarray:
+        """By instance if there are any, and otherwise by class."""
+        if self.instance is None:
+            return class_colors(self.classes)
+        return instance_colors(self.instance - 1)
 
     def columns(self, field: str) -> dict[str, np.ndarray]:
         """The arrays to deliver, with the codes under the name `field`."""

@@ -16,7 +16,7 @@ from pimm.tasks.points.data.formats import FORMATS, CloudFile, format_of, open_c
 from pimm.tasks.points.data.listing import list_folder
 from pimm.tasks.points.data.scan import Scan
 from pimm.tasks.points.data.units import DEGREES, METRES_PER_UNIT
-from pimm.tasks.points.drawing import class_colors, class_legend, draw_from_above, with_legend
+from pimm.tasks.points.drawing import class_legend, draw_from_above, with_legend
 from pimm.utils import comm
 from pimm.utils.errors import ConfigError, StorageError
 from pimm.utils.fs import AnyPath, file_size
@@ -183,7 +183,7 @@ def _deliver_file(classifier: Classifier, job: _Job, output: OutputFolder, optio
     notes = [*scan.notes, *(f"its field {name} replaced" for name in columns if name != field and name in file.names)]
     del scan  # The copy is written without it in memory.
     with output.writing(job.name, job.source) as partial:
-        file.write(partial, columns, class_colors(result.classes) if options.color else None)
+        file.write(partial, columns, result.colors() if options.color else None)
     summary = "; ".join(filter(None, [_shares(result.classes, classifier.names), *notes]))
     return f"Wrote {output.folder / job.name}: {len(result.classes):,} points" + (f" ({summary})" if summary else "")
 
@@ -221,5 +221,7 @@ def _preview(scan: Scan, result: Classified, names: Sequence[str] | None, title:
     rows = scan.rows[:: len(scan.rows) // _PREVIEW_POINTS + 1]
     picture = np.full((_PREVIEW_SIDE, _PREVIEW_SIDE, 3), 255, np.uint8)
     if len(rows):
-        picture = draw_from_above(scan.cloud["coord"][rows], class_colors(result.classes[rows]), _PREVIEW_SIDE)
+        picture = draw_from_above(scan.cloud["coord"][rows], result.colors()[rows], _PREVIEW_SIDE)
+    if result.instance is not None:
+        return with_legend(picture, [], f"{title}: {result.instance.max(initial=0):,} instances")
     return with_legend(picture, class_legend(result.classes, names), title)

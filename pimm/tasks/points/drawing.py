@@ -15,6 +15,7 @@ _BLUE = np.array([20, 70, 160])
 #: The legend of `draw_errors`.
 ERROR_LEGEND = [("right", (120, 160, 200)), ("wrong", (225, 30, 30)), ("no label", (215, 215, 215))]
 
+_INSTANCE_SHADES = 89
 _FONT_SIZE = 13
 _LINE = 20
 _LONGEST_NAME = 32
@@ -32,6 +33,23 @@ def class_colors(classes: np.ndarray) -> np.ndarray:
         shades.append(colorsys.hsv_to_rgb(hue, saturation, brightness))
     palette = np.vstack([255 * np.array(shades), _UNLABELLED]).astype(np.uint8)
     return palette[np.maximum(classes, -1)]
+
+
+def instance_colors(ids: np.ndarray) -> np.ndarray:
+    """uint8 (N, 3). Negative ids, which mean none, are grey."""
+    _, numbers = np.unique(ids, return_inverse=True)
+    return class_colors(np.where(ids < 0, -1, numbers % _INSTANCE_SHADES))
+
+
+def feature_colors(features: np.ndarray) -> np.ndarray:
+    """uint8 (N, 3): the first three principal components of `features` (N, C) as red, green and blue."""
+    centred = features - features.mean(axis=0)
+    _, axes = np.linalg.eigh(centred.T @ centred)
+    axes = np.resize(axes[:, ::-1].T, (3, len(axes))).T
+    axes *= np.sign(axes[np.abs(axes).argmax(axis=0), range(3)])  # So that the colours do not flip between steps.
+    components = centred @ axes
+    low, high = np.quantile(components, [0.02, 0.98], axis=0)
+    return (255 * ((components - low) / np.where(high > low, high - low, 1)).clip(0, 1)).astype(np.uint8)
 
 
 def class_legend(classes: np.ndarray, names: Sequence[str] | None) -> list[tuple[str, Color]]:
@@ -111,7 +129,7 @@ def draw_confusion(confusion: np.ndarray, names: Sequence[str]) -> np.ndarray:
     present = np.flatnonzero(confusion.sum(axis=0) + confusion.sum(axis=1))
     confusion = confusion[np.ix_(present, present)]
     shares = confusion / confusion.sum(axis=1, keepdims=True).clip(min=1)
-    labels = [_shortened(names[number]) for number in present]
+    labels = [_shortened(names[number]) for number in present.tolist()]
     has_numbers = len(labels) <= _MOST_CLASSES_WITH_NUMBERS
     cell = 40 if has_numbers else _FONT_SIZE + 2
 

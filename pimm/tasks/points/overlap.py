@@ -14,6 +14,8 @@ from pimm.tasks.points.data.tiles import bounding_box
 
 #: The margin, as a share of a tile's mean side.
 OVERLAP = 0.1
+#: Objects need more, so that some window sees each of them whole.
+OBJECT_OVERLAP = 0.25
 _LEAST_WEIGHT = 1e-3
 
 
@@ -34,7 +36,7 @@ class Windows:
         self.tiles = tiles
         self._boxes = np.array([bounding_box(coord, rows) for rows in tiles]).reshape(-1, 4)
         self._margins = overlap * (self._boxes[:, 2:] - self._boxes[:, :2]).mean(axis=1)
-        self._most_margin_points = max(map(len, tiles), default=0)
+        self._most_margin_points = int(10 * overlap * max(map(len, tiles), default=0))
 
     def __len__(self) -> int:
         return len(self.tiles)

@@ -24,7 +24,10 @@ from pimm.tasks.points.data.record import SCANS, Record
 from pimm.tasks.points.data.scan import Scan, ScanReader
 from pimm.tasks.points.data.tiles import cut_tiles
 from pimm.tasks.points.data.windows import WindowPipeline
-from pimm.tasks.points.overlap import OVERLAP, Blender, Windows
+from pimm.tasks.points.instances.scoring import instance_of_points, proposals_of
+from pimm.tasks.points.instances.stitching import Stitcher
+from pimm.tasks.points.models.point_group import PointGroup
+from pimm.tasks.points.overlap import OBJECT_OVERLAP, OVERLAP, Blender, Windows
 from pimm.tasks.points.testers.fragments import on_stored_points, score_points
 from pimm.tasks.points.transforms.points import Sample
 from pimm.utils.errors import ConfigError
@@ -62,7 +65,7 @@ class PointPredictor(Predictor):
         self._autocast = trained.autocast
         self.model = trained.build_model()
         self.names: list[str] | None = self.cfg.data.get("names")
-        self.overlap = OVERLAP
+        self.overlap = OBJECT_OVERLAP if isinstance(self.model, PointGroup) else OVERLAP
         self._like = _prepared_like(self.cfg)
         self._pipeline = WindowPipeline(self._like)
         self._collate = build_collate(self.cfg.data.get("collate"), None)
@@ -95,7 +98,7 @@ class PointPredictor(Predictor):
     def __call__(
         self, cloud: Mapping[str, ArrayLike], *, unit: str | None = None, tile_points: int | None = None
     ) -> dict[str, np.ndarray]:
-        """Each point's `prediction`, in the training files' codes, and its `confidence`.
+        """Each point's `prediction`, in the training files' codes, its `confidence` and perhaps its `instance`.
 
         `cloud` holds `coord` (N, 3) and the features that the model reads, such as `color` and `strength`.
         """
@@ -118,20 +121,36 @@ class PointPredictor(Predictor):
         windows = Windows(coord, tiles, self.overlap)
         blender = Blender(windows)
         result = Classified.empty(len(coord), self.codes)
+        stitcher = Stitcher(len(coord)) if isinstance(self.model, PointGroup) else None
         with preserved_rng():
             for number in track(range(len(windows)), len(windows), f"Tiles of {name}"):
                 seed_all(derive_seed(self.cfg.seed, "predict", number))
                 window = windows[number]
-                scores = self._score(self._pipeline.prepare(scan.cloud, window.rows, name), len(window.rows), name)
+                item = self._pipeline.prepare(scan.cloud, window.rows, name)
+                scores, objects = self._run(item, len(window.rows), name)
                 for rows, probabilities in blender.add(number, window, scores):
                     result.classes[rows] = probabilities.argmax(axis=1)
                     result.confidence[rows] = probabilities.max(axis=1)
+                if stitcher is not None:
+                    stitcher.add(window, objects)
+        if stitcher is not None:
+            result.instance = stitcher.ids()
         result.fill_from_neighbours(scan)
         return result
 
-    def _score(self, item: Sample, size: int, name: str) -> np.ndarray:
-        """The probabilities (size, C) of a window's points."""
-        votes = score_points(item, name, self._logits, self.cfg.batch_size_test_per_gpu).cpu()
+    def _run(self, item: Sample, size: int, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities (size, C) of a window's points, and the object that each is in, or -1."""
+        objects = torch.full((item["num_points"],), -1)
+
+        def logits_of(fragments: list[Sample]) -> Tensor:
+            outputs = self._forward(fragments)
+            if isinstance(self.model, PointGroup):
+                if len(item["fragment_list"]) > 1:
+                    raise ConfigError("Instances are found in whole tiles. Remove test_cfg's views and fragments.")
+                objects[fragments[0]["index"]] = torch.from_numpy(instance_of_points(proposals_of(outputs)))
+            return outputs["seg_logits"]
+
+        votes = score_points(item, name, logits_of, self.cfg.batch_size_test_per_gpu).cpu()
         scores = on_stored_points(item, votes / votes.sum(dim=1, keepdim=True))
         if len(scores) != size:
             raise ConfigError(
@@ -140,15 +159,15 @@ class PointPredictor(Predictor):
             )
         if not scores.isfinite().all():
             raise ConfigError(f"The model's scores for {name} are NaN. Its weights may have diverged in training.")
-        return scores.numpy()
+        return scores.numpy(), on_stored_points(item, objects).numpy()
 
     @torch.no_grad()
-    def _logits(self, fragments: list[Sample]) -> Tensor:
+    def _forward(self, fragments: list[Sample]) -> Mapping[str, Tensor]:
         with self._autocast():
             outputs = self.model(to_device(self._collate(fragments), self.device))
         if "seg_logits" not in outputs:
             raise ConfigError("The run's model returns no 'seg_logits', so it does not segment clouds.")
-        return outputs["seg_logits"]
+        return outputs
 
 
 def _prepared_like(cfg: Config) -> Mapping[str, Any]:

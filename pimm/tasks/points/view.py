@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pimm.diagnostics.inspect.views import VIEWS, View, ViewedSample, to_bytes
-from pimm.tasks.points.drawing import class_colors, draw_cloud
+from pimm.tasks.points.drawing import class_colors, draw_cloud, instance_colors
 from pimm.writers.media import to_array
 
 _SIDE = 300
@@ -15,6 +15,10 @@ _SIDE = 300
 def cloud_view(view: View, sample: ViewedSample) -> None:
     if "coord" in sample.fields or "grid_coord" in sample.fields:
         _add_cloud(view, sample.fields, sample.ignore_index)
+    elif "global_coord" in sample.fields and "global_offset" in sample.fields:
+        size = int(to_array(sample.fields["global_offset"]).reshape(-1)[0])
+        principal = {key: sample.fields.get(f"global_{key}") for key in ("coord", "feat")}
+        _add_cloud(view, {key: values[:size] for key, values in principal.items() if values is not None}, -1)
 
 
 def _add_cloud(view: View, fields: dict[str, Any], ignore_index: int) -> None:
@@ -30,14 +34,16 @@ def _add_cloud(view: View, fields: dict[str, Any], ignore_index: int) -> None:
 
 def _colorings(fields: dict[str, Any], size: int, ignore_index: int) -> dict[str, np.ndarray]:
     """Colours (size, 3) from each of the labels, the features and the colours that the sample has."""
-    colorings = {}
-    for key in ("segment", "feat", "color"):
+    colorings: dict[str, np.ndarray] = {}
+    for key in ("segment", "instance", "feat", "color"):
         if key not in fields or np.shape(fields[key])[:1] != (size,):
             continue
         columns = to_array(fields[key]).reshape(size, -1)
         if key == "segment":
             labels = columns[:, 0].astype(np.int64)
             colorings[key] = class_colors(np.where(labels == ignore_index, -1, labels))
+        elif key == "instance":
+            colorings[key] = instance_colors(columns[:, 0].astype(np.int64))
         else:
             colorings[key] = to_bytes(columns[:, np.arange(3) % columns.shape[1]])
     return colorings

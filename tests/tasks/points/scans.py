@@ -113,3 +113,16 @@ def read_scan(path):
         return {name: values.to_numpy() for name, values in pandas.read_csv(path).items()}
     with h5py.File(path) as file:
         return {name: values[()] for name, values in file.items()}
+
+
+def forest(columns, rows, seed=0):
+    """Round crowns (code 5) on a jittered grid over ground (code 2). `instance` numbers the trees from 1."""
+    rng = np.random.default_rng(seed)
+    middles = 6 * (np.argwhere(np.ones((columns, rows))) + rng.uniform(0.4, 0.6, (columns * rows, 2)))
+    xy = rng.random((120 * columns * rows, 2)) * (6 * columns, 6 * rows)
+    distances = np.linalg.norm(xy[:, None] - middles, axis=2)
+    is_tree = distances.min(axis=1) < 2
+    z = np.where(is_tree, 8 - 1.5 * distances.min(axis=1), 0) + rng.normal(0, 0.02, len(xy))
+    coord = dict(zip("xyz", (np.column_stack([xy, z]) + ORIGIN).round(2).T, strict=True))
+    instance = np.where(is_tree, distances.argmin(axis=1) + 1, 0).astype(np.int32)
+    return coord | dict(classification=np.where(is_tree, 5, 2).astype(np.uint8), instance=instance)

@@ -1,5 +1,7 @@
 """A training step on the pretend GPU: how many operators it launches, and how often the host waits."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -10,6 +12,7 @@ from pimm.engines.train import Trainer
 from pimm.models import build_model
 from tests.pretend_gpu import on_pretend_gpu
 from tests.tasks.points.models.test_ptv3 import TINY, VERSIONS, cloud, joined
+from tests.tasks.points.scans import forest, scan, write_scan
 
 
 class Count(HookBase):
@@ -68,9 +71,12 @@ def test_a_scannet_sized_step_keeps_to_its_counts():
 
 
 def count_starter_step():
+    write_scan(Path("scans/a.laz"), scan(2000))
     main(["init", "project", "--task", "segmentation"])
     # The counts follow the model, so the tiles can be small. All else is what the starter chooses on a GPU.
-    options = dict(save_path="run", max_iter=3, tile_points=400, num_worker=0, evaluate=False)
+    options = dict(
+        save_path="run", data_root="scans", holdout=0, max_iter=2, tile_points=150, num_worker=0, evaluate=False
+    )
     cfg = load_config("project/config.py", options)
     assert cfg.enable_amp and cfg.amp_dtype == "bfloat16"
     return counted(cfg)
@@ -102,3 +108,24 @@ def compare_both_versions():
 def test_the_device_gives_the_cpu_s_features_and_gradients():
     for on_cpu, on_device in on_pretend_gpu(compare_both_versions):
         torch.testing.assert_close(on_device, on_cpu)
+
+
+def count_other_starters():
+    results = {}
+    for task in ("instances", "pretraining"):
+        assert main(["init", task, "--task", task]) == 0
+        for batch_size in (2, 6):
+            options = dict(data_root="forest", max_iter=2, batch_size=batch_size, tile_points=150, num_worker=0)
+            cfg = load_config(f"{task}/config.py", options | dict(save_path=f"{task}{batch_size}", holdout=0))
+            launches, waits = counted(cfg)
+            results[task, batch_size] = launches, sum(waits.values())
+    return results
+
+
+def test_instances_and_pre_training_do_not_loop_over_clouds():
+    write_scan(Path("forest/a.npz"), forest(3, 3))
+    counts = on_pretend_gpu(count_other_starters)
+    assert counts["instances", 6][1] <= 1, counts
+    for task in ("instances", "pretraining"):
+        (launches, waits), (more_launches, more_waits) = counts[task, 2], counts[task, 6]
+        assert more_launches <= 1.03 * launches and more_waits == waits, counts

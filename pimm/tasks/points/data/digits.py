@@ -11,7 +11,10 @@ from pimm.datasets.digits import load_digits
 
 @DATASETS.register_module()
 class DigitsPointCloud(torch.utils.data.Dataset[dict[str, Any]]):
-    """Each digit as a cloud of its inked pixels. `jitter` is the deviation of noise on `coord`, which spans -1 to 1."""
+    """Each digit of a `split` as a cloud of its inked pixels.
+
+    `jitter` is the deviation of noise on `coord`, which spans -1 to 1.
+    """
 
     def __init__(self, split: str = "train", jitter: float = 0.0) -> None:
         images, labels = load_digits(split)

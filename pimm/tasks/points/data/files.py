@@ -52,6 +52,7 @@ class PointCloudFiles(DefaultDataset):
         split: A folder or a file in `data_root`, or several. "." is `data_root` itself, which may be a file.
         fields: Maps our keys to the file's: one field, several, or None to read none, as in `dict(segment="label")`.
             "data[3:6]" names columns of a table. A further key becomes one more array per point.
+            With `segment=None` and an `instance`, the labels are 1 where the id is above 0, and 0 elsewhere.
         label_map: Maps each label code to a class, or to -1 to ignore it. A code that it lacks stops the run.
         tile_points: A sample is a tile with at most this many points.
         tile_size: A sample is a tile with sides of at most this length in x and y.
@@ -59,6 +60,7 @@ class PointCloudFiles(DefaultDataset):
         record: The features' scales and the unit, from `survey`. By default the run takes them from its training files.
         inside: Rectangles (low x, low y, high x, high y) by file. Only the points in them are read.
         outside: Rectangles by file, whose points are left out.
+        ignored_ids: The instance ids that mean none, besides -1.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class PointCloudFiles(DefaultDataset):
         record: Mapping[str, Any] | None = None,
         inside: Mapping[str, Sequence[Box]] | None = None,
         outside: Mapping[str, Sequence[Box]] | None = None,
+        ignored_ids: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
         for name, value in (("tile_points", tile_points), ("tile_size", tile_size)):
@@ -87,6 +90,7 @@ class PointCloudFiles(DefaultDataset):
         self.unit = unit
         self.inside = inside
         self.outside = outside or {}
+        self.ignored_ids = list(ignored_ids)
         self._given_record = None if record is None else Record.from_dict(record)
         self._is_tiled = any(setting is not None for setting in (tile_points, tile_size, inside, outside))
         self._tiles: dict[str, TileCache] = {}
@@ -214,7 +218,10 @@ class PointCloudFiles(DefaultDataset):
                 )
 
     def _training_settings(self, cfg: Config) -> dict[str, Any]:
+        backbone = (cfg.model or {}).get("backbone")
+        is_ours = isinstance(backbone, Mapping) and backbone.get("type") in ("PT-v3m1", "PT-v3m2")
         return {
+            "backbone": dict(backbone or {}) if is_ours else None,
             "label_map": list(self.label_map.items()),
             "names": cfg.data.get("names"),
             "features": feature_keys(self.all_transforms()),
@@ -236,6 +243,8 @@ class PointCloudFiles(DefaultDataset):
             cloud = self._tiles[entry.name].read(entry.tile)
         if "segment" in cloud:
             cloud["segment"] = self._classes(cloud["segment"], entry.name)
+        if "instance" in cloud:
+            cloud["instance"][np.isin(cloud["instance"], self.ignored_ids)] = -1
         return cloud | {"index_valid_keys": list(dict.fromkeys([*POINT_KEYS, *cloud]))}
 
     def _item(self, idx: int) -> _Item:

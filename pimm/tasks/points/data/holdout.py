@@ -33,7 +33,7 @@ def choose_areas(summaries: Mapping[str, Summary], classes: Collection[int], sha
     Without `classes`, all points count alike.
     """
     counts = {name: _class_counts(summary, classes) for name, summary in summaries.items()}
-    totals = sum(blocks.sum(axis=0) for blocks in counts.values())
+    totals = np.sum([blocks.sum(axis=0) for blocks in counts.values()], axis=0)
     target = share * totals.sum()
     candidates = [
         candidate

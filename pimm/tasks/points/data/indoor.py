@@ -1,6 +1,7 @@
 """The indoor benchmarks, in the folders of `.npy` files that Pointcept's preprocessing writes."""
 
 import io
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from pimm.tasks.points.data.arrays import LABELS, mapped_labels
 from pimm.tasks.points.data.defaults import DefaultDataset
 from pimm.tasks.points.data.folders import checked_arrays, list_clouds, read_arrays, read_lines
 from pimm.tasks.points.data.labels import AEO_CLASSES, VALID_CLASS_IDS_20, VALID_CLASS_IDS_200
+from pimm.tasks.points.instances.precision import Proposals
 from pimm.tasks.points.transforms.points import Sample
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import as_path, write_atomically
@@ -94,7 +96,10 @@ class ScanNet200Dataset(ScanNetDataset):
 
 @DATASETS.register_module()
 class ScanNetPPDataset(DefaultDataset):
-    """ScanNet++. Of a point's several labels the first is used, and a prediction names the three best classes."""
+    """ScanNet++. Of a point's several labels the first is used, and a prediction names the three best classes.
+
+    `multilabel` must be False.
+    """
 
     VALID_ASSETS = ("coord", "color", "normal", "superpoint", "segment", "instance")
     ranked_classes = 3
@@ -111,6 +116,19 @@ class ScanNetPPDataset(DefaultDataset):
 
     def write_submission(self, folder: Path, name: str, classes: np.ndarray) -> None:
         _write_rows(folder / f"{name}.txt", classes)
+
+    def write_instances(self, folder: Path, name: str, proposals: Proposals) -> None:
+        """One file for each mask, with the starts, from 1, and the lengths of its runs, and a list of those files."""
+        lines = []
+        for number, label in enumerate(proposals.classes.tolist()):
+            mask = proposals.masks[number].toarray()[0] > 0
+            edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)) + 1
+            edges[1::2] -= edges[::2]
+            path = f"predicted_masks/{name}_{number:03d}.json"
+            runs = {"length": len(mask), "counts": " ".join(map(str, edges.tolist()))}
+            write_atomically(folder / path, json.dumps(runs).encode())
+            lines.append(f"{path} {label} 1.000\n")
+        write_atomically(folder / f"{name}.txt", "".join(lines).encode())
 
 
 @DATASETS.register_module()

@@ -67,7 +67,7 @@ class SemanticKITTIDataset(DefaultDataset):
 class NuScenesDataset(DefaultDataset):
     """Reads the scans under `<data_root>/raw/` that `info/nuscenes_infos_<sweeps>sweeps_<split>.pkl` lists.
 
-    `allow_pickle` lets that index run code, if it holds more than plain values and arrays.
+    `sweeps` only chooses that index. `allow_pickle` lets it run code, if it holds more than plain values and arrays.
     """
 
     def __init__(self, sweeps: int = 10, allow_pickle: bool = False, **kwargs: Any) -> None:

@@ -35,7 +35,7 @@ class PILArNetH5Dataset(DefaultDataset):
         remove_low_energy_scatters: Leaves out each event's first cluster, which holds them.
         old_pid_mapping: A point without a particle type gets the class 6, not 5.
         revision: "v1", "v2" or "v3", the files' layout.
-        overlay_n_events: Must be 1, so that the other `overlay_*` arguments have no effect.
+        overlay_n_events: Must be 1, so that `overlay_prob` and `overlay_allow_repeats` have no effect.
     """
 
     def __init__(

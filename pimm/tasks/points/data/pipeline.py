@@ -14,14 +14,16 @@ def collected_keys(transforms: Transforms) -> set[str] | None:
     collects = [transform for transform in transforms if isinstance(transform, Collect)]
     if not collects:
         return None
-    return {key for collect in collects for keys in (collect.keys, *collect.joined.values()) for key in keys}
+    lists = [keys for collect in collects for keys in (collect.keys, *collect.joined.values())]
+    return {_stored_key(key) for keys in lists for key in keys}
 
 
 def feature_keys(transforms: Transforms) -> list[str] | None:
     """The entries that make up `feat`, in their order."""
     for transform in transforms:
-        if isinstance(transform, Collect) and "feat" in transform.joined:
-            return list(transform.joined["feat"])
+        if isinstance(transform, Collect):
+            keys = transform.joined.get("feat") or transform.joined.get("global_feat") or ()
+            return [_stored_key(key) for key in keys]
     return None
 
 
@@ -41,3 +43,8 @@ def may_change_labels(transforms: Transforms) -> bool:
         if isinstance(transform, Update) and "segment" in transform.keys_dict:
             return True
     return False
+
+
+def _stored_key(key: str) -> str:
+    """The views of `MultiViewGenerator` hold the stored arrays under longer names."""
+    return key.removeprefix("global_").removeprefix("local_")

@@ -73,6 +73,10 @@ class ScanReader:
         _fill_missing_values(arrays, notes)
         cloud = _checked(arrays, file, parts)
 
+        if "instance" in cloud and "segment" in self.fields and self.fields["segment"] is None:
+            cloud["segment"] = (cloud["instance"] > 0).astype(np.int32)
+            parts["segment"] = parts["instance"]
+
         is_usable = is_finite.copy()
         withheld = file.withheld()
         if withheld is not None and withheld.any():
@@ -111,7 +115,7 @@ class ScanReader:
                 notes.append("projected from degrees")
             elif self.record is not None and coord is not arrays["coord"]:
                 notes.append(f"converted to {unit_name(self.record.unit)}")
-        is_finite = np.isfinite(coord).all(axis=1)
+        is_finite = np.asarray(np.isfinite(coord).all(axis=1))
         if not is_finite.any():
             raise ValueError("all its coordinates are NaN or infinite")
         if not is_finite.all():

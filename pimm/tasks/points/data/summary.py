@@ -20,8 +20,11 @@ from pimm.utils.fs import AnyPath
 from pimm.utils.fs.cache import cache_dir, write_atomically
 from pimm.utils.progress import track
 
+#: A voxel's side, in point spacings.
+VOXEL_SPACINGS = 2.5
 _MOST_HALVINGS = 6
 _FEWEST_BLOCK_POINTS = 16
+_MEASURED_INSTANCES = 50
 _FIXED_SCALE = ("coord", "color", "normal")
 
 
@@ -47,6 +50,10 @@ class Summary:
     #: The rectangles that `halve` cuts the scan into, and how often each code occurs in each.
     boxes: list[list[float]]
     counts: list[list[int]]
+    #: For each code, how many of its points have an instance id above 0.
+    instance_counts: list[int]
+    #: The median instance's width in x and y, and its count of voxels, both in voxels. None for a file without any.
+    instance_size: list[float] | None
     #: The same for two copies of a scan, in whatever format.
     checksum: int
     notes: list[str]
@@ -163,6 +170,7 @@ def _summarize(file: CloudFile, scan: Scan) -> Summary:
     if labels is not None and codes is not None:
         counts = [np.bincount(np.searchsorted(codes, labels[rows]), minlength=len(codes)).tolist() for rows in blocks]
 
+    spacing = point_spacing(coord, scan.rows) if scan.spacing is None else scan.spacing
     features = {key: sampled(scan.cloud[key], scan.rows) for key in scan.cloud if _is_feature(scan, key)}
     places = np.round(features.get("coord", np.empty(0)), 2) + 0.0
     return Summary(
@@ -174,13 +182,41 @@ def _summarize(file: CloudFile, scan: Scan) -> Summary:
         features={key: sample.shape[1] for key, sample in features.items()},
         ranges={key: usual_range(key, sample) for key, sample in features.items() if key not in _FIXED_SCALE},
         unit=None if scan.frame is None else scan.frame.horizontal,
-        spacing=point_spacing(coord, scan.rows) if scan.spacing is None else scan.spacing,
+        spacing=spacing,
         is_georeferenced=bool(np.abs(boxes).max(initial=0) > 16 * FAR),
         boxes=boxes,
         counts=counts,
+        instance_counts=_instance_counts(scan, codes),
+        instance_size=_instance_size(scan, spacing),
         checksum=zlib.crc32(places.tobytes()),
         notes=scan.notes,
     )
+
+
+def _instance_rows(scan: Scan) -> np.ndarray:
+    if "instance" not in scan.cloud:
+        return scan.rows[:0]
+    return scan.rows[scan.cloud["instance"][scan.rows] > 0]
+
+
+def _instance_counts(scan: Scan, codes: np.ndarray | None) -> list[int]:
+    if codes is None:
+        return []
+    places = np.searchsorted(codes, scan.cloud["segment"][_instance_rows(scan)])
+    return np.bincount(places, minlength=len(codes)).tolist()
+
+
+def _instance_size(scan: Scan, spacing: float) -> list[float] | None:
+    rows = _instance_rows(scan)
+    if len(rows) == 0 or spacing == 0:
+        return None
+    ids = scan.cloud["instance"][rows]
+    distinct = np.unique(ids)
+    sizes = []
+    for number in distinct[:: len(distinct) // _MEASURED_INSTANCES + 1]:
+        voxels = np.unique(scan.cloud["coord"][rows[ids == number]] // (VOXEL_SPACINGS * spacing), axis=0)
+        sizes.append((np.ptp(voxels[:, :2], axis=0).mean() + 1, len(voxels)))
+    return np.median(sizes, axis=0).tolist()
 
 
 def _is_feature(scan: Scan, key: str) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,15 +13,21 @@ from pimm.tasks.points.data.formats.las import ASPRS_NAMES, ASPRS_UNLABELLED
 from pimm.tasks.points.data.holdout import Areas, choose_areas, with_gaps
 from pimm.tasks.points.data.listing import find_splits, list_split
 from pimm.tasks.points.data.record import SCANS, TRAINING, Range, Record
-from pimm.tasks.points.data.summary import Summary, record_of, require_key, summarize_files
+from pimm.tasks.points.data.summary import VOXEL_SPACINGS, Summary, record_of, require_key, summarize_files
 from pimm.utils.errors import ConfigError
 
-#: A voxel's side, in point spacings.
-_VOXEL_SPACINGS = 2.5
 #: A rare class weighs at most this many times as much as the commonest.
 _HEAVIEST_CLASS = 10
+_PRETRAINING_ONLY = ("enc_mode", "mask_token", "traceable")
 
 Summaries = dict[str, Summary]
+
+
+class InstanceSize(NamedTuple):
+    """In voxels."""
+
+    width: float
+    voxels: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,11 @@ class Survey:
     train: dict[str, Any]
     val: dict[str, Any] | None
     test: dict[str, Any]
+    #: The arguments of the backbone of the run that `weight` names.
+    backbone: dict[str, Any]
+    #: The codes in which most points belong to an instance, and the usual instance. None if there are no ids.
+    instance_codes: list[int]
+    instance: InstanceSize | None
 
     def num_classes(self, label_map: Mapping[int, int]) -> int:
         """How many classes `label_map` has. Fewer than two are refused."""
@@ -67,6 +78,26 @@ class Survey:
             parts = dict.fromkeys(self.code_names.get(code, f"label {code}") for code in codes)
             names.append(" + ".join(parts) or f"class {label}")
         return names
+
+    def with_decoder(self, encoder: Mapping[str, Any]) -> dict[str, Any]:
+        """The backbone of the run that `weight` names, or else `encoder`. If it has no decoder, one mirrors it."""
+        backbone = {**encoder, **self.backbone}
+        mirrored = {f"dec_{name}": backbone[f"enc_{name}"][:-1] for name in ("channels", "num_head", "patch_size")}
+        return {"dec_depths": (1,) * len(backbone["stride"]), **mirrored, **backbone}
+
+    def background(self, label_map: Mapping[int, int]) -> list[int]:
+        """The classes that have no instances, and -1."""
+        if self.instance is None:
+            raise ConfigError(
+                "No scan has instance ids above 0. Name their field, as in fields=dict(instance='treeID')."
+            )
+        objects = {label_map.get(code, -1) for code in self.instance_codes} - {-1}
+        if not objects:
+            raise ConfigError(
+                f"Most points with an instance id have the codes {self.instance_codes}, which are no classes. "
+                "Set ignored_codes without them, or use the ids alone with fields=dict(instance=..., segment=None)."
+            )
+        return sorted({-1, *label_map.values()} - objects)
 
     def class_weights(self, label_map: Mapping[int, int]) -> list[float]:
         """For the loss: one over the square root of each class's share, relative to the commonest class's."""
@@ -126,7 +157,7 @@ def survey(
     selections: dict[str, dict[str, Any]] = {split: {"split": folder} for split, folder in folders.items()}
     if "val" not in folders and holdout:
         training = {name: summary.in_unit(record.unit) for name, summary in found["train"].items()}
-        areas = _held_out_areas(training, classes, holdout, settings.get("held_out"))
+        areas = _held_out_areas(training, classes, holdout, settings["held_out"] if settings.get("label_map") else None)
         selections["val"] = {"split": folders["train"], "inside": areas}
         selections["train"]["outside"] = with_gaps(areas, training, record.spacing)
 
@@ -136,15 +167,20 @@ def survey(
         codes=codes,
         counts=dict(counts),
         label_map=label_map,
-        code_names=(ASPRS_NAMES if is_asprs else {}) | _earlier_names(settings),
+        code_names=_usual_names(fields or {}, is_asprs) | _earlier_names(settings),
         features=features or record.features,
         ranges=record.ranges,
         spacing=record.spacing,
-        grid_size=settings.get("grid_size") or float(f"{_VOXEL_SPACINGS * record.spacing:.2g}") or 1.0,
+        grid_size=settings.get("grid_size") or float(f"{VOXEL_SPACINGS * record.spacing:.2g}") or 1.0,
         record=record.to_dict(),
         train=selections["train"],
         val=selections.get("val"),
         test=selections.get("test") or selections.get("val") or {"split": folders["train"], "inside": {}},
+        backbone={
+            key: value for key, value in (settings.get("backbone") or {}).items() if key not in _PRETRAINING_ONLY
+        },
+        instance_codes=_instance_codes(list(found["train"].values()), counts),
+        instance=_instance_size(list(found["train"].values())),
     )
 
 
@@ -188,6 +224,12 @@ def _label_map(
     return {code: label for label, code in enumerate(classes)} | dict.fromkeys([*ignored_codes, -1], -1)
 
 
+def _usual_names(fields: Fields, is_asprs: bool) -> dict[int, str]:
+    if "segment" in fields and fields["segment"] is None:
+        return {0: "background", 1: "object"}
+    return ASPRS_NAMES if is_asprs else {}
+
+
 def _earlier_names(settings: Mapping[str, Any]) -> dict[int, str]:
     names = settings.get("names") or ()
     return {code: names[label] for code, label in settings.get("label_map", ()) if 0 <= label < len(names)}
@@ -198,3 +240,18 @@ def _held_out_areas(training: Summaries, classes: list[int], share: float, earli
     if earlier and earlier.keys() <= training.keys():
         return earlier
     return choose_areas(training, classes, share)
+
+
+def _instance_codes(summaries: Sequence[Summary], counts: Mapping[int, int]) -> list[int]:
+    in_instances = Counter[int]()
+    for summary in summaries:
+        in_instances.update(dict(zip(summary.codes or (), summary.instance_counts, strict=True)))
+    return sorted(code for code, count in in_instances.items() if 2 * count > counts.get(code, 0))
+
+
+def _instance_size(summaries: Sequence[Summary]) -> InstanceSize | None:
+    sizes = [summary.instance_size for summary in summaries if summary.instance_size is not None]
+    if not sizes:
+        return None
+    width, voxels = np.median(sizes, axis=0).tolist()
+    return InstanceSize(width, int(voxels))

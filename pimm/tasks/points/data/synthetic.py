@@ -48,7 +48,7 @@ def _write_room_scans(root: Path, instances: bool) -> None:
             columns["label"] = room["segment"]
             if instances:
                 columns["instance"] = (room["instance"] - 1).clip(min=0)  # The floor and the walls come first.
-            vertices = np.rec.fromarrays(list(columns.values()), names=list(columns))
+            vertices = np.rec.fromarrays(list(columns.values()), [(name, data.dtype) for name, data in columns.items()])
             plyfile.PlyData([plyfile.PlyElement.describe(vertices, "vertex")]).write(
                 root / split / f"room_{number:02d}.ply"
             )

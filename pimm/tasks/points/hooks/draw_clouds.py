@@ -14,10 +14,14 @@ from pimm.tasks.points.drawing import (
     class_legend,
     draw_cloud,
     draw_errors,
+    feature_colors,
+    instance_colors,
     stacked,
     with_legend,
 )
 from pimm.tasks.points.hooks.pictures import show_picture
+from pimm.tasks.points.instances.scoring import instance_of_points, proposals_of
+from pimm.tasks.points.models.heads import per_point_features
 from pimm.utils.errors import ConfigError
 
 Batch = Mapping[str, Any]
@@ -70,10 +74,13 @@ class _Drawing(Periodic):
 class DrawClouds(_Drawing):
     """Draws the labels, the prediction, and the errors from above, as `val/clouds`.
 
+    For a model that finds instances, the first two views are coloured by instance.
+
     Args:
         count: How many validation clouds to draw.
         every_n_steps: Draws at these steps and the last. With 0, after each round.
         size: A view's side in pixels.
+        is_ema: Uses the averaged weights.
     """
 
     tag = "val/clouds"
@@ -87,6 +94,30 @@ class DrawClouds(_Drawing):
         labels = np.where(labels == data.get("ignore_index", -1), -1, labels)
         prediction = outputs["seg_logits"].argmax(dim=1).cpu().numpy()
 
-        views = [draw_cloud(coord, class_colors(classes), self.size) for classes in (labels, prediction)]
-        legend = class_legend(np.concatenate([labels, prediction]), data.get("names")) + ERROR_LEGEND
+        legend = list(ERROR_LEGEND)
+        if "pred_masks" in outputs and "instance" in cloud:
+            found = instance_of_points(proposals_of(outputs))
+            colors = [instance_colors(cloud["instance"].reshape(-1).cpu().numpy()), instance_colors(found)]
+        else:
+            colors = [class_colors(labels), class_colors(prediction)]
+            legend[:0] = class_legend(np.concatenate([labels, prediction]), data.get("names"))
+        views = [draw_cloud(coord, view_colors, self.size) for view_colors in colors]
         return with_legend(np.hstack([*views, draw_errors(coord, labels, prediction, self.size)]), legend)
+
+
+@HOOKS.register_module()
+class DrawFeatures(_Drawing):
+    """Draws a pre-trained model's features as `val/features`: their first three principal components as colours.
+
+    Points that the model takes to be alike get the same colour. `count`, `every_n_steps`, `size` and
+    `is_ema` are as in `DrawClouds`.
+    """
+
+    tag = "val/features"
+
+    def _forward(self, model: nn.Module, cloud: Batch) -> Batch:
+        return model(cloud, return_point=True)
+
+    def _draw(self, cloud: Batch, outputs: Batch) -> np.ndarray:
+        features = per_point_features(outputs["point"]).double().cpu().numpy()
+        return draw_cloud(self._coord(cloud), feature_colors(features), self.size)

@@ -12,18 +12,11 @@ import torch
 from torch import Tensor
 
 CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")
+MAX_DEPTH = 16
 
 _OCTANTS_PER_STEP = 3
 _STEP_BITS = 3 * _OCTANTS_PER_STEP
 _STEP_MASK = (1 << _STEP_BITS) - 1
-# Each step moves half of the bits apart, until two zeros follow every one of 21 bits.
-_SPREADS = (
-    (32, 0x001F00000000FFFF),
-    (16, 0x001F0000FF0000FF),
-    (8, 0x100F00F00F00F00F),
-    (4, 0x10C30C30C30C30C3),
-    (2, 0x1249249249249249),
-)
 
 
 class _State(NamedTuple):
@@ -38,7 +31,7 @@ class _State(NamedTuple):
 
 
 def encode(voxels: Tensor, curve: str, depth: int, depths: Tensor | None = None) -> Tensor:
-    """The place (N,) on `curve` of int64 `voxels` (N, 3), which lie below 2**`depth`.
+    """The place (N,) on `curve` of int64 `voxels` (N, 3), which lie below 2**`depth` <= 2**MAX_DEPTH.
 
     A Hilbert curve turns with the size of its cube, so `depths` (N,) may give each point a smaller one.
     """
@@ -49,24 +42,31 @@ def encode_all(voxels: Tensor, curves: Sequence[str], depth: int, depths: Tensor
     """`encode` for several curves at once: (curves, N)."""
     steps = max(-(-depth // _OCTANTS_PER_STEP), 1)
     # A place's first digits depend on the first octants alone, so a smaller cube is padded with octants below it.
-    padding = steps * _OCTANTS_PER_STEP - (depth if depths is None else depths)
-    octants = _interleave(voxels.T << padding)
+    padding = steps * _STEP_BITS - 3 * (depth if depths is None else depths)
+    x, y, z = _spread_on(voxels.device).take(voxels).unbind(1)
+    octants = z.add(y, alpha=2).add_(x, alpha=4) << padding
     table = _table_on(voxels.device)
     state = _start_states(tuple(curves), voxels.device)
-    places = torch.zeros_like(state)
+    places = None
     for step in reversed(range(steps)):
         entries = table.take(state + (octants >> step * _STEP_BITS & _STEP_MASK))
         digits = entries & _STEP_MASK
-        places = digits.add(places, alpha=1 << _STEP_BITS)
-        state = entries - digits
-    return places >> 3 * padding
+        places = digits if places is None else digits.add(places, alpha=1 << _STEP_BITS)
+        if step:
+            state = entries - digits
+    assert places is not None
+    return places >> padding
 
 
-def _interleave(bits: Tensor) -> Tensor:
-    """From x, y and z (3, N) to their octants, the coarsest first."""
-    for shift, mask in _SPREADS:
-        bits = (bits | bits << shift) & mask
-    return bits[2].add(bits[1], alpha=2).add_(bits[0], alpha=4)
+@cache
+def _spread_on(device: torch.device) -> Tensor:
+    """Each coordinate with two zeros before every bit."""
+    with torch.inference_mode(False):
+        values = torch.arange(2**MAX_DEPTH, device="cpu")
+        spread = torch.zeros_like(values)
+        for bit in range(MAX_DEPTH):
+            spread |= (values >> bit & 1) << 3 * bit
+        return spread.to(device, non_blocking=True)
 
 
 def _read_octant(state: _State, octant: int) -> tuple[int, _State]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pimm.config import Config
 from pimm.models.builder import MODELS, build_model
 from pimm.tasks.points.models.losses import Losses, build_criteria
-from pimm.tasks.points.models.point import cloud_index, group_mean
+from pimm.tasks.points.models.point import Point, cloud_index, group_mean
 from pimm.utils.errors import ConfigError
 
 #: A module, or the config of one.
@@ -21,7 +21,13 @@ Backbone = nn.Module | Mapping[str, Any]
 
 
 class Head(nn.Module):
-    """A backbone and its losses."""
+    """A backbone and its losses.
+
+    Args:
+        backbone: A model, or its config.
+        criteria: The losses, which are summed.
+        freeze_backbone: Trains the head alone.
+    """
 
     def __init__(self, backbone: Backbone, criteria: Losses, freeze_backbone: bool = False) -> None:
         super().__init__()
@@ -34,6 +40,11 @@ class Head(nn.Module):
         """Pass `data.ignore_index` on to the losses."""
         if cfg.data.get("ignore_index") not in (None, -1):
             self.criteria.ignore(cfg.data["ignore_index"])
+
+    def adopt_weights(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Of a pre-trained Sonata's weights, the student's backbone. Any others are left as they are."""
+        backbone = {key.removeprefix("student."): state[key] for key in state if key.startswith("student.backbone.")}
+        return backbone or state
 
     def _outputs(self, name: str, logits: Tensor, labels: Tensor | None) -> dict[str, Tensor]:
         if labels is None or not self.criteria.criteria:
@@ -60,7 +71,12 @@ class DefaultSegmentor(Head):
 
 @MODELS.register_module()
 class DefaultSegmentorV2(Head):
-    """A linear `seg_head` on a backbone's per-point features: a tensor, or an object with `feat`."""
+    """A linear `seg_head` on a backbone's per-point features: a tensor, or an object with `feat`.
+
+    Args:
+        num_classes: The width of `seg_logits`.
+        backbone_out_channels: The width of the backbone's features.
+    """
 
     def __init__(
         self,
@@ -82,7 +98,12 @@ class DefaultSegmentorV2(Head):
 
 @MODELS.register_module()
 class DefaultClassifier(Head):
-    """An MLP on each cloud's mean feature, scored against `category`. The backbone may also pool by itself."""
+    """An MLP on each cloud's mean feature, scored against `category`. The backbone may also pool by itself.
+
+    Args:
+        num_classes: The width of `cls_logits`.
+        backbone_embed_dim: The width of the backbone's features.
+    """
 
     def __init__(
         self,
@@ -130,6 +151,17 @@ def per_point_features(result: object) -> Tensor:
         features = torch.cat([_features(parent), features[_entry(result, "pooling_inverse")]], dim=-1)
         result = parent
     return features
+
+
+def up_cast(level: Point, times: int) -> Point:
+    """The level that is `times` finer than an encoder's coarsest, with the coarser ones' features after its own."""
+    for _ in range(times):
+        if "pooling_parent" not in level:
+            raise ConfigError(f"up_cast_level={times} needs a backbone with enc_mode=True, and that many strides.")
+        finer = level.pooling_parent
+        finer.feat = torch.cat([finer.feat, level.feat.index_select(0, level.pooling_inverse)], dim=1)
+        level = finer
+    return level
 
 
 def check_width(features: Tensor, name: str, expected: int) -> None:

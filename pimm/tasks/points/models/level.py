@@ -11,11 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pimm.tasks.points.models.curves import encode_all
+from pimm.tasks.points.models.curves import MAX_DEPTH, encode_all
 from pimm.tasks.points.models.point import Point, group_reduce
 from pimm.tasks.points.models.sparse_conv import Neighbours, find_neighbours, voxel_keys
-
-MAX_DEPTH = 16
 
 
 class Shape(NamedTuple):
@@ -107,6 +105,8 @@ class Level:
         self.voxels = point.voxels().long()
         self.batch = point.batch.long()
         self.depth = max(self.shape.depths)
+        #: What training shuffles the curves with. None is torch's global generator.
+        self.generator: torch.Generator | None = None
         self._curves = sorted(set(orders))
         self._neighbours: dict[int, Neighbours] = {}
         self._layouts: dict[int, Patches] = {}

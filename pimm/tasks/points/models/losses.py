@@ -82,6 +82,7 @@ class CrossEntropyLoss(nn.Module):
         reduction: "mean", "sum" or "none". Only the mean is the same for any split of a batch.
         loss_weight: Multiplies the result.
         ignore_index: The label that does not count. `data.ignore_index` replaces the default.
+        label_smoothing: The share of a label that is spread over all classes.
     """
 
     weight: Tensor | None
@@ -146,7 +147,12 @@ class LovaszLoss(nn.Module):
     """Lovász-softmax over the classes present (arXiv 1705.08790), for logits (N, C) and labels (N,).
 
     Negative labels are ignored too. It is no mean over points, so its value depends on how a batch is split.
-    `class_weights` multiplies each class's term. It is a list, or a dict whose missing classes weigh 1.
+
+    Args:
+        mode: Must be "multiclass".
+        class_weights: Multiplies each class's term. It is a list, or a dict whose missing classes weigh 1.
+        loss_weight: Multiplies the result.
+        ignore_index: The label that does not count. `data.ignore_index` replaces the default.
     """
 
     def __init__(
@@ -201,7 +207,12 @@ def _jaccard_steps(is_member: Tensor) -> Tensor:
 class FocalLoss(nn.Module):
     """The sigmoid focal loss (arXiv 1708.02002) of logits (N, C) against labels (N,), over points and classes.
 
-    `alpha`, one number or one per class, weighs a class's own points, and 1 - `alpha` the others.
+    Args:
+        gamma: The larger it is, the less the easy points count.
+        alpha: One number, or one for each class. It weighs a class's own points, and 1 - `alpha` the others.
+        reduction: "mean" or "sum".
+        loss_weight: Multiplies the result.
+        ignore_index: The label that does not count. `data.ignore_index` replaces the default.
     """
 
     def __init__(
@@ -244,6 +255,12 @@ class DiceLoss(nn.Module):
     """One minus the soft Dice score (arXiv 1606.04797) of logits (N, C) against labels (N,), averaged over classes.
 
     Like `LovaszLoss`, it is no mean over points.
+
+    Args:
+        smooth: Is added above and below the fraction's line.
+        exponent: The power of the terms below the line.
+        loss_weight: Multiplies the result.
+        ignore_index: The label that does not count. `data.ignore_index` replaces the default.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pimm.tasks.points.models.curves import encode
+from pimm.tasks.points.models.curves import encode_all
 
 
 def offset2bincount(offset: Tensor) -> Tensor:
@@ -96,19 +96,22 @@ class Point(dict[str, Any]):
         self, order: str | Sequence[str] = "z", depth: int | None = None, shuffle_orders: bool = False
     ) -> None:
         """Set `serialized_code`, `serialized_order` and `serialized_inverse`, each (orders, N), as Pointcept does."""
-        voxels, orders = self.voxels().long(), [order] if isinstance(order, str) else list(order)
-        depth = self.serialized_depth = (int(voxels.max()) + 1).bit_length() if depth is None else depth
+        voxels = self.voxels().long()
+        orders = [order] if isinstance(order, str) else list(order)
+        if depth is None:
+            depth = (int(voxels.max()) + 1).bit_length()
+        self.serialized_depth = depth
         if shuffle_orders:
             orders = shuffled(orders)
         self.order = order
-        self.serialized_code = torch.stack([self.batch << 3 * depth | encode(voxels, name, depth) for name in orders])
+        self.serialized_code = self.batch << 3 * depth | encode_all(voxels, orders, depth)
         self.serialized_order = self.serialized_code.argsort(stable=True)
         self.serialized_inverse = self.serialized_order.argsort()
 
 
-def shuffled(orders: Sequence[str]) -> list[str]:
-    """In a random order, drawn from torch's global CPU generator."""
-    return [orders[place] for place in torch.randperm(len(orders)).tolist()]
+def shuffled(orders: Sequence[str], generator: torch.Generator | None = None) -> list[str]:
+    """In a random order, drawn from `generator` or else from torch's global CPU generator."""
+    return [orders[place] for place in torch.randperm(len(orders), generator=generator).tolist()]
 
 
 class PointModule(nn.Module):

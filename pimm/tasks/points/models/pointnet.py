@@ -10,7 +10,10 @@ from pimm.models.builder import MODELS
 
 @MODELS.register_module()
 class DigitsPointNet(nn.Module):
-    """Classifies clouds: an MLP on each point's `coord` and `feat`, a maximum over each cloud, and an MLP on that."""
+    """Classifies clouds: an MLP on each point's `coord` and `feat`, a maximum over each cloud, and an MLP on that.
+
+    `in_channels` counts both, `width` is the hidden layers', and `num_classes` the logits'.
+    """
 
     def __init__(self, num_classes: int = 10, in_channels: int = 4, width: int = 128) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ result that it would get alone, and `enable_flash` changes nothing. And eval mod
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -70,10 +70,30 @@ class Embedding(nn.Module):
 
 
 class _PointTransformer(PointModule):
-    """The U-Net that both versions share.
+    """A U-Net of attention over patches of points that follow each other on a space-filling curve.
 
-    It takes `feat`, `grid_coord` and `offset`, and returns a `Point` with the input's points. Without a decoder it
-    returns the coarsest level, which leads to the finer ones through `pooling_parent` and `pooling_inverse`.
+    The batch needs `feat`, `offset` and `grid_coord`, or `coord` and `grid_size` in place of the last. Its
+    `curve_seed`, if any, decides how training shuffles the curves. The result is a `Point` with the input's points.
+    Without a decoder it is the coarsest level, which leads to the finer ones by `pooling_parent` and `pooling_inverse`.
+
+    Args:
+        in_channels: The width of `feat`.
+        order: The curves that the blocks take in turn: "z", "z-trans", "hilbert" and "hilbert-trans".
+        stride: How much coarser each stage is than the one before.
+        enc_depths, dec_depths: The blocks in each stage of the encoder and the decoder, the finest first.
+        enc_channels, dec_channels: Each stage's width.
+        enc_num_head, dec_num_head: Each stage's attention heads.
+        enc_patch_size, dec_patch_size: How many points attend to each other.
+        mlp_ratio: The width of a block's MLP, as a multiple of the block's.
+        qkv_bias: Queries, keys and values have a bias.
+        qk_scale: Multiplies the attention's scores. By default one over the root of a head's width.
+        attn_drop, proj_drop: The dropout of the attention's weights, and of the branches' outputs.
+        drop_path: The chance that a point skips a branch of the deepest block. It is 0 for the first.
+        pre_norm: Each norm comes before its branch, and not after the sum.
+        shuffle_orders: Training shuffles the curves at the input. It always does after pooling.
+        enable_rpe: Adds a learnt bias for relative position to the attention.
+        enable_flash: Has no effect. torch picks the attention kernel, and `enable_amp` its precision.
+        upcast_attention, upcast_softmax: Either runs attention in float32.
     """
 
     embedding: Embedding
@@ -120,8 +140,11 @@ class _PointTransformer(PointModule):
         point = Point(batch)
         if point.feat.shape[1] != self.in_channels:
             raise ConfigError(f"in_channels={self.in_channels}, but Collect's feat_keys give {point.feat.shape[1]}.")
-        orders = shuffled(self.order) if self.training and self.shuffle_orders else self.order
-        level = Level(point, orders, measure(point, self.stride, self.pools_along_curves))
+        level = Level(point, self.order, measure(point, self.stride, self.pools_along_curves))
+        if "curve_seed" in point:
+            level.generator = torch.Generator().manual_seed(point.curve_seed)
+        if self.training and self.shuffle_orders:
+            level.orders = shuffled(self.order, level.generator)
         features = self.embedding(point.feat, level)
         levels = []
         for stage in self.enc.values():
@@ -142,8 +165,7 @@ class _PointTransformer(PointModule):
 class PointTransformerV3(_PointTransformer):
     """The original: a sparse convolution as its stem, batch norm between stages, and pooling along the curves.
 
-    Its batch norm makes training depend on how a batch is split. It takes the arguments of `PT-v3m2` up to
-    `upcast_softmax`, with `stride` in powers of two, and these:
+    Its batch norm makes training depend on how a batch is split. Each `stride` is a power of two.
 
     Args:
         enc_mode: Leaves out the decoder. `cls_mode` is its older name.
@@ -220,24 +242,13 @@ class PointTransformerV3(_PointTransformer):
 class PointTransformerV3m2(_PointTransformer):
     """Sonata's backbone (arXiv 2503.16429): a linear stem, layer norm throughout, and pooling on the grid.
 
-    The batch needs `feat`, `offset` and `grid_coord`, or `coord` and `grid_size` in place of the last.
-
     Args:
-        in_channels: The width of `feat`.
-        order: The curves that the blocks take in turn: "z", "z-trans", "hilbert" and "hilbert-trans".
-        stride: How much coarser each stage is than the one before.
-        enc_depths: The blocks in each stage of the encoder, the finest first. `enc_channels`, `enc_num_head` and
-            `enc_patch_size` give their width, heads and points that attend to each other, and `dec_*` the decoder's.
-        drop_path: The chance that a point skips a branch of the deepest block. It is 0 for the first.
         layer_scale: The initial value of a learnt gain on each branch, or None for no gains.
-        shuffle_orders: Training shuffles the curves at the input. It always does after pooling.
-        enable_rpe: Adds a learnt bias for relative position to the attention.
-        enable_flash: Has no effect. torch picks the attention kernel, and `enable_amp` its precision.
-        upcast_attention: Runs attention in float32, as does `upcast_softmax`.
         traceable: Each level of the decoder links to the coarser one, as `unpooling_parent`.
         mask_token: A learnt vector replaces the points that the batch's `mask` marks.
         enc_mode: Leaves out the decoder. `DefaultSegmentorV2` then joins all levels, for `sum(enc_channels)` channels.
         freeze_encoder: Trains the decoder alone.
+        cpe_first_layer_only: Must be False, as must `cpe_shared_weight`. Panda's configs name both.
     """
 
     def __init__(
@@ -270,7 +281,11 @@ class PointTransformerV3m2(_PointTransformer):
         mask_token: bool = False,
         enc_mode: bool = False,
         freeze_encoder: bool = False,
+        cpe_first_layer_only: bool = False,
+        cpe_shared_weight: bool = False,
     ) -> None:
+        if cpe_first_layer_only or cpe_shared_weight:
+            raise ConfigError("cpe_first_layer_only=True and cpe_shared_weight=True are not supported.")
         super().__init__(in_channels, order, shuffle_orders, drop_path)
         self.traceable = traceable
         norm = nn.LayerNorm
@@ -297,3 +312,11 @@ class PointTransformerV3m2(_PointTransformer):
         if freeze_encoder:
             self.embedding.requires_grad_(False)
             self.enc.requires_grad_(False)
+
+    def pooled(self, batch: Mapping[str, Any], times: int) -> Point:
+        """The encoder's points after that many poolings, without their features."""
+        point = Point(batch)
+        level = Level(point, self.order, measure(point, self.stride, along_curves=False))
+        for stage in range(1, times + 1):
+            level = cast(GridPooling, self.enc[f"enc{stage}"].down).coarsen(level)
+        return level.point

@@ -92,15 +92,17 @@ def find_neighbours(
         following = F.pad(torch.searchsorted(keys, keys, right=True), (0, 1), value=size)
 
     # One search finds the foot of each column of the kernel. The column's voxels follow it in the sorted keys.
-    steps = torch.arange(-radius, radius + 1, device=keys.device)
-    wanted = keys + ((steps[:, None] * extent + steps) * extent - radius).reshape(-1, 1)  # (columns, N)
+    steps = range(-radius, radius + 1)
+    feet = torch.tensor([[(x * extent + y) * extent - radius] for x in steps for y in steps], device="cpu")
+    wanted = keys + feet.to(keys.device, non_blocking=True)  # (columns, N)
     place = torch.searchsorted(keys, wanted)
     layers = []
-    for _ in range(kernel_size):
+    for step in steps:
         is_found = _take(ended_keys, place) == wanted
-        layers.append(_take(ended_order, place).masked_fill_(~is_found, size))
-        place = torch.where(is_found, _take(following, place), place) if has_shared_voxels else place.add_(is_found)
-        wanted += 1
+        layers.append(torch.where(is_found, _take(ended_order, place), ended_order[-1]))
+        if step < radius:
+            place = torch.where(is_found, _take(following, place), place) if has_shared_voxels else place.add_(is_found)
+            wanted += 1
 
     ranks = torch.empty_like(order).scatter_(0, order, torch.arange(size, device=order.device))
     table = torch.stack(layers, dim=1).view(kernel_size**3, size).gather(1, ranks.expand(kernel_size**3, size))

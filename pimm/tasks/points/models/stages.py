@@ -30,7 +30,8 @@ class _Pooling(nn.Module):
     def forward(self, features: Tensor, level: Level) -> tuple[Tensor, Level]:
         coarse = self.coarsen(level)
         if self.training:
-            coarse.orders = shuffled(coarse.orders)
+            coarse.generator = level.generator
+            coarse.orders = shuffled(coarse.orders, level.generator)
         pooled = group_reduce(self.proj(features), coarse.point.pooling_inverse, len(coarse.batch), "amax")
         return self.norm(pooled, coarse), coarse
 

@@ -16,7 +16,7 @@ class VoxelPoolNet(nn.Module):
     """Per-point features (N, channels) from `feat`, `coord` and `offset`, or logits if `num_classes` is given.
 
     At each of `grid_sizes`, a point learns its place in its voxel and the voxel's strongest features. Clouds in one
-    batch never affect each other.
+    batch never affect each other. `in_channels` is the width of `feat`, and `channels` that of every layer.
     """
 
     def __init__(

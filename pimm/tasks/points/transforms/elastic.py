@@ -25,7 +25,7 @@ _MAX_NODES = 2**28  # 3 GiB of noise. Beyond that the cloud is almost surely in 
 
 @TRANSFORMS.register_module()
 class ElasticDistortion:
-    """With chance 0.95, adds a smooth random field to `coord` for each (spacing, magnitude).
+    """With chance 0.95, adds a smooth random field to `coord` for each (spacing, magnitude) in `distortion_params`.
 
     The field is Gaussian vectors on a grid of that spacing, box-blurred twice along each axis and interpolated
     trilinearly.

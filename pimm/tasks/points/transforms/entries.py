@@ -8,12 +8,10 @@ import numpy as np
 import torch
 
 from pimm.datasets.builder import TRANSFORMS
-from pimm.tasks.points.transforms.points import Sample, describe, move
+from pimm.tasks.points.transforms.points import Sample, as_names, describe, far_origin, move
 from pimm.utils.errors import ConfigError
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
-#: Beyond this many metres, float32 rounds to steps of 8 mm or more.
-_FARTHEST_IN_FLOAT32 = 2**16
 
 
 @TRANSFORMS.register_module()
@@ -42,7 +40,10 @@ class ToTensor:
 
 @TRANSFORMS.register_module()
 class Collect:
-    """Keeps `keys`, adds `offset` from the length of `coord`, and joins each `<x>_keys` into `<x>` on dimension 1."""
+    """Keeps `keys`, adds `offset` from the length of `coord`, and joins each `<x>_keys` into `<x>` on dimension 1.
+
+    `offset_keys_dict` names other offsets, each with the entry whose length it holds.
+    """
 
     def __init__(
         self, keys: str | Sequence[str], offset_keys_dict: Mapping[str, str] | None = None, **joined: Any
@@ -50,9 +51,9 @@ class Collect:
         for name, parts in joined.items():
             if not name.endswith("_keys") or not parts:
                 raise ConfigError(f"{name}={parts!r} must be like feat_keys=('coord', 'color'), which makes 'feat'.")
-        self.keys = _names(keys)
+        self.keys = as_names(keys)
         self.offset_keys = {"offset": "coord"} if offset_keys_dict is None else dict(offset_keys_dict)
-        self.joined = {name.removesuffix("_keys"): _names(parts) for name, parts in joined.items()}
+        self.joined = {name.removesuffix("_keys"): as_names(parts) for name, parts in joined.items()}
 
     def __call__(self, sample: Sample) -> Sample:
         sample = _near_origin(sample)
@@ -67,7 +68,7 @@ class Collect:
 
 @TRANSFORMS.register_module()
 class Copy:
-    """Copies entries under new names: by default `coord` to `origin_coord` and `segment` to `origin_segment`."""
+    """Copies each key of `keys_dict` under its value: by default `coord` and `segment`, under `origin_<key>`."""
 
     def __init__(self, keys_dict: Mapping[str, str] | None = None) -> None:
         default = {"coord": "origin_coord", "segment": "origin_segment"}
@@ -82,7 +83,7 @@ class Copy:
 
 @TRANSFORMS.register_module()
 class Update:
-    """Sets entries to fixed values."""
+    """Sets the entries of `keys_dict` to its fixed values."""
 
     def __init__(self, keys_dict: Mapping[str, Any] | None = None) -> None:
         self.keys_dict = dict(keys_dict or {})
@@ -94,20 +95,12 @@ class Update:
 
 def _near_origin(sample: Any) -> Any:
     """The sample itself or, if its float64 `coord` lies far away, a copy that is moved by whole units."""
-    coord = sample.get("coord")
-    if not (isinstance(coord, np.ndarray) and coord.dtype == np.float64 and coord.ndim == 2 and len(coord)):
-        return sample
-    middle = np.median(coord[:: len(coord) // 1000 + 1], axis=0)
-    shift = np.where(np.abs(middle) > _FARTHEST_IN_FLOAT32, middle.round(), 0)
-    if not shift.any():
+    shift = far_origin(sample.get("coord"))
+    if shift is None:
         return sample
     moved = move(dict(sample), lambda points: points - shift)
     moved["coord_shift"] = shift[None]
     return moved
-
-
-def _names(keys: str | Sequence[str]) -> tuple[str, ...]:
-    return (keys,) if isinstance(keys, str) else tuple(keys)
 
 
 def _entry(sample: Sample, key: str) -> Any:

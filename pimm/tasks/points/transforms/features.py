@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pimm.datasets.builder import TRANSFORMS
-from pimm.tasks.points.transforms.points import Sample, chance, checked_numbers, checked_share, describe, floats
+from pimm.tasks.points.transforms.points import (
+    Sample,
+    as_names,
+    chance,
+    checked_numbers,
+    checked_share,
+    describe,
+    floats,
+)
 from pimm.utils.errors import ConfigError
 
 
@@ -53,9 +61,9 @@ class RandomDropNormal(_RowDrop):
 
 @TRANSFORMS.register_module()
 class LogTransform:
-    """Maps each of `keys` to -1..1: from 0..`max_val` by log(1 + x / `min_val`), or linearly from `min_val`..`max_val`.
+    """Maps each of `keys` to -1..1, from 0..`max_val` by log(1 + x / `min_val`).
 
-    `clip` first clamps to that range.
+    Without `log`, it maps linearly from `min_val`..`max_val`. `clip` first clamps to the range.
     """
 
     def __init__(
@@ -68,20 +76,25 @@ class LogTransform:
     ) -> None:
         if min_val >= max_val or (log and min_val <= 0):
             raise ConfigError(f"min_val={min_val} must lie below max_val={max_val}, and with log=True above 0.")
-        self.min_val, self.max_val, self.log, self.clip = min_val, max_val, log, clip
-        self.keys = (keys,) if isinstance(keys, str) else tuple(keys)
+        self.min_val = min_val
+        self.max_val = max_val
+        self.log = log
+        self.clip = clip
+        self.keys = as_names(keys)
 
     def __call__(self, sample: Sample) -> Sample:
-        low, high = self.min_val, self.max_val
         for key in self.keys:
             if key not in sample:
                 raise ValueError(f"{describe(sample)} has no {key!r}, which LogTransform asks for.")
-            values = floats(sample[key])
-            if self.clip:
-                values = values.clip(0 if self.log else low, high)
-            share = np.log1p(values / low) / float(np.log1p(high / low)) if self.log else (values - low) / (high - low)
-            sample[key] = 2 * share - 1
+            sample[key] = 2 * self._share(floats(sample[key])) - 1
         return sample
+
+    def _share(self, values: np.ndarray) -> np.ndarray:
+        if self.clip:
+            values = values.clip(0 if self.log else self.min_val, self.max_val)
+        if self.log:
+            return np.log1p(values / self.min_val) / float(np.log1p(self.max_val / self.min_val))
+        return (values - self.min_val) / (self.max_val - self.min_val)
 
 
 @TRANSFORMS.register_module()

@@ -7,9 +7,11 @@ import numpy as np
 from pimm.datasets.builder import TRANSFORMS
 from pimm.tasks.points.transforms.points import (
     Sample,
+    as_names,
     as_tensor,
     bounds,
     chance,
+    checked_axes,
     checked_numbers,
     checked_share,
     floats,
@@ -25,16 +27,23 @@ _PLANES = {"x": (1, 2), "y": (2, 0), "z": (0, 1)}
 
 @TRANSFORMS.register_module()
 class CenterShift:
-    """Moves the x-y middle of the bounding box to 0, and with `apply_z` its floor too."""
+    """Moves the x-y middle of the bounding box to 0, and with `apply_z` its floor too.
 
-    def __init__(self, apply_z: bool = True) -> None:
+    With `axes`, such as ("x", "y", "z"), it centres the box on just those, and `apply_z` has no effect.
+    """
+
+    def __init__(self, apply_z: bool = True, axes: Sequence[str] | None = None) -> None:
         self.apply_z = apply_z
+        self.axes = None if axes is None else checked_axes(axes)
 
     def __call__(self, sample: Sample) -> Sample:
         if "coord" in sample:
             low, high = bounds(floats(sample["coord"]))
             origin = (low + high) / 2
-            origin[2:] = low[2:] if self.apply_z else 0
+            if self.axes is None:
+                origin[2:] = low[2:] if self.apply_z else 0
+            else:
+                origin *= np.isin(np.arange(len(origin)), self.axes)
             move(sample, lambda points: per_column(np.subtract, points, origin))
         return sample
 
@@ -83,7 +92,7 @@ class NormalizeCoord:
 
 @TRANSFORMS.register_module()
 class PointClip:
-    """Clamps `coord` to a box, given as three minima and then three maxima."""
+    """Clamps `coord` to the box `point_cloud_range`: three minima and then three maxima."""
 
     def __init__(self, point_cloud_range: Sequence[float] = (-80, -80, -3, 80, 80, 1)) -> None:
         form = "three minima and then three maxima"
@@ -99,7 +108,7 @@ class PointClip:
 
 @TRANSFORMS.register_module()
 class RandomShift:
-    """Adds one uniform offset per axis."""
+    """Adds one uniform offset per axis, from the three ranges in `shift`."""
 
     def __init__(self, shift: Sequence[Sequence[float]] = ((-0.2, 0.2), (-0.2, 0.2), (0, 0))) -> None:
         self.shift = checked_numbers("shift", shift, (3, 2), "a (low, high) pair for each of three axes")
@@ -113,7 +122,7 @@ class RandomShift:
 
 @TRANSFORMS.register_module()
 class RandomScale:
-    """Multiplies by one uniform factor, or with `anisotropic` by one per axis."""
+    """Multiplies by one uniform factor in the range `scale`, or with `anisotropic` by one per axis."""
 
     def __init__(self, scale: Sequence[float] | None = (0.95, 1.05), anisotropic: bool = False) -> None:
         self.scale = checked_numbers("scale", (0.95, 1.05) if scale is None else scale, (2,), "[low, high]")
@@ -129,13 +138,14 @@ class RandomScale:
 
 @TRANSFORMS.register_module()
 class RandomFlip:
-    """Negates x and y, each with chance `p`."""
+    """Negates each of `axes` with chance `p`."""
 
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, axes: Sequence[str] = ("x", "y")) -> None:
+        self.axes = checked_axes(axes)
         self.p = checked_share("p", p)
 
     def __call__(self, sample: Sample) -> Sample:
-        axes = [axis for axis in (0, 1) if chance(self.p)]
+        axes = [axis for axis in self.axes if chance(self.p)]
 
         def flip(vectors: np.ndarray) -> np.ndarray:
             vectors = floats(vectors).copy()
@@ -152,23 +162,51 @@ class RandomFlip:
 
 @TRANSFORMS.register_module()
 class RandomJitter:
-    """Adds Gaussian noise to `coord`, clipped to ±`clip`."""
+    """With chance `p`, adds Gaussian noise of deviation `sigma`, clipped to ±`clip`, to each of `keys`."""
 
-    def __init__(self, sigma: float = 0.01, clip: float = 0.05) -> None:
+    def __init__(
+        self, sigma: float = 0.01, clip: float = 0.05, keys: str | Sequence[str] = ("coord",), p: float = 1.0
+    ) -> None:
         if sigma < 0 or clip <= 0:
             raise ConfigError(f"sigma={sigma} must be at least 0, and clip={clip} above 0.")
         self.sigma = sigma
         self.clip = clip
+        self.keys = as_names(keys)
+        self.p = checked_share("p", p)
+
+    def _jittered(self, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        return values + noise
 
     def __call__(self, sample: Sample) -> Sample:
-        if "coord" in sample:
-            noise = gaussian(sample["coord"].shape)
-            noise *= self.sigma
-            sample["coord"] = floats(sample["coord"]) + noise.clip(-self.clip, self.clip, out=noise)
+        if self.p < 1 and not chance(self.p):
+            return sample
+        for key in self.keys:
+            if key in sample:
+                noise = gaussian(sample[key].shape)
+                noise *= self.sigma
+                sample[key] = self._jittered(floats(sample[key]), noise.clip(-self.clip, self.clip, out=noise))
         return sample
 
 
+@TRANSFORMS.register_module()
+class MultiplicativeRandomJitter(RandomJitter):
+    """With chance `p`, multiplies each of `keys` by 1 plus Gaussian noise of deviation `sigma`, clipped to ±`clip`."""
+
+    def __init__(
+        self, sigma: float = 0.05, clip: float = 0.05, keys: str | Sequence[str] = ("energy",), p: float = 0.5
+    ) -> None:
+        super().__init__(sigma, clip, keys, p)
+
+    def _jittered(self, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        return values * (1 + noise)
+
+
 class _Rotation:
+    """The rotation is right-handed about `axis`, through `center` or else the middle of the bounding box.
+
+    It has the chance `p`, or 1 with `always_apply`.
+    """
+
     def __init__(self, center: Sequence[float] | None, axis: str, always_apply: bool, p: float) -> None:
         if axis not in _PLANES:
             raise ConfigError(f"axis={axis!r} must be 'x', 'y' or 'z'.")
@@ -203,7 +241,7 @@ def _turn(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 @TRANSFORMS.register_module()
 class RandomRotate(_Rotation):
-    """Rotates by a uniform angle, right-handed, about `center` or the middle of the bounding box."""
+    """Rotates by a uniform angle in the range `angle`."""
 
     def __init__(
         self,
@@ -222,7 +260,7 @@ class RandomRotate(_Rotation):
 
 @TRANSFORMS.register_module()
 class RandomRotateTargetAngle(_Rotation):
-    """Rotates by one of the listed angles."""
+    """Rotates by one of the angles that `angle` lists."""
 
     def __init__(
         self,

@@ -7,13 +7,13 @@ several times faster than hashing, `argsort` and `unique`, and two voxels can ne
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from pimm.datasets.builder import TRANSFORMS
 from pimm.tasks.points.transforms.points import (
     Sample,
+    as_names,
     checked_numbers,
     describe,
     point_keys,
@@ -28,11 +28,18 @@ from pimm.utils.errors import ConfigError
 class GridSample:
     """Keeps one random point per voxel, or with `mode="test"` returns fragments that together cover every point.
 
-    Fragment i takes point i mod count of each voxel, and lists its points in `index`. On request the result holds
-    `grid_coord` (the kept points' voxels, from 0), `inverse` (each original point's kept one), `min_coord` (the grid's
-    origin) and `displacement` (the place within the voxel from -0.5 to 0.5, or its projection on the normal).
-    Both values of `hash_type` tell voxels apart in the same, exact way. Training also keeps the points of
-    `sampled_index`. `keys`, from older Pointcept configs, names further entries that have one row per point.
+    Args:
+        grid_size: A voxel's side, or one per axis.
+        hash_type: "fnv" or "ravel". Both tell voxels apart in the same, exact way.
+        mode: "train" also keeps the points of `sampled_index`. With "test", fragment i takes point i mod count of
+            each voxel, and lists its points in `index`.
+        return_inverse: Adds `inverse`, each original point's kept one.
+        return_grid_coord: Adds `grid_coord`, the kept points' voxels, from 0.
+        return_min_coord: Adds `min_coord`, the grid's origin.
+        return_displacement: Adds `displacement`, the place within the voxel from -0.5 to 0.5.
+        project_displacement: Projects that on the normal.
+        keys: Further entries that have one row per point, as older Pointcept configs name them.
+        sum_keys: Entries that are summed over each voxel, such as an energy.
     """
 
     def __init__(
@@ -46,6 +53,7 @@ class GridSample:
         return_displacement: bool = False,
         project_displacement: bool = False,
         keys: Sequence[str] = (),
+        sum_keys: str | Sequence[str] = (),
     ) -> None:
         form = "a number above 0, or one per axis"
         shape = () if isinstance(grid_size, numbers.Real) else (None,)
@@ -60,13 +68,14 @@ class GridSample:
             raise ConfigError("project_displacement=True needs return_displacement=True.")
         self.mode = mode
         self.keys = keys
+        self.sum_keys = as_names(sum_keys)
         self.return_inverse = return_inverse
         self.return_grid_coord = return_grid_coord
         self.return_min_coord = return_min_coord
         self.return_displacement = return_displacement
         self.project_displacement = project_displacement
 
-    def __call__(self, sample: Sample) -> Any:
+    def __call__(self, sample: Sample) -> Sample | list[Sample]:
         if "coord" not in sample:
             return sample
         sample = dict(sample)
@@ -76,6 +85,12 @@ class GridSample:
         voxels, origin = self._voxels(sample)
         order, starts = _group(voxels)
         counts = np.diff(starts, append=len(order))
+        for key in self.sum_keys:
+            if key not in sample:
+                raise ValueError(f"{describe(sample)} has no {key!r}, which GridSample's sum_keys name.")
+            sums = np.empty_like(sample[key])
+            sums[order] = np.repeat(np.add.reduceat(sample[key][order], starts), counts, axis=0)
+            set_per_point(sample, key, sums)
         shared = {"min_coord": (origin * self.grid_size).T} if self.return_min_coord else {}
         if self.return_inverse:
             shared["inverse"] = np.empty(len(order), dtype=np.int64)

@@ -16,6 +16,8 @@ from pimm.utils.errors import ConfigError
 Sample = dict[str, Any]
 
 POINT_KEYS = ("coord", "color", "normal", "superpoint", "strength", "segment", "instance")
+#: Beyond this many metres, float32 rounds to steps of 8 mm or more.
+_FARTHEST_IN_FLOAT32 = 2**16
 
 
 def point_keys(sample: Sample) -> Sequence[str]:
@@ -66,6 +68,15 @@ def move(sample: Sample, motion: Callable[[np.ndarray], np.ndarray]) -> Sample:
     for key in sample.get("position_keys", ()):
         sample[key] = np.where((sample[key] == -1).all(axis=1, keepdims=True), sample[key], motion(sample[key]))
     return sample
+
+
+def far_origin(coord: object) -> np.ndarray | None:
+    """A whole-numbered point in the middle of float64 coordinates that float32 could not hold. Otherwise None."""
+    if not (isinstance(coord, np.ndarray) and coord.dtype == np.float64 and coord.ndim == 2 and len(coord)):
+        return None
+    middle = np.median(coord[:: len(coord) // 1000 + 1], axis=0)
+    origin = np.where(np.abs(middle) > _FARTHEST_IN_FLOAT32, middle.round(), 0)
+    return origin if origin.any() else None
 
 
 def checked_inverse(inverse: torch.Tensor, source: str) -> torch.Tensor:
@@ -132,3 +143,13 @@ def checked_numbers(name: str, value: Any, shape: tuple[int | None, ...], form: 
     if not (fits and array.size and all(isinstance(item, numbers.Real) for item in array.flat)):
         raise ConfigError(f"{name}={value!r} must be {form}.")
     return array.astype(np.float64)
+
+
+def checked_axes(axes: Sequence[str]) -> list[int]:
+    if not set(axes) <= set("xyz"):
+        raise ConfigError(f"axes={axes!r} must be among 'x', 'y' and 'z'.")
+    return ["xyz".index(axis) for axis in axes]
+
+
+def as_names(keys: str | Sequence[str]) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else tuple(keys)

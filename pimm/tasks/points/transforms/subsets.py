@@ -1,7 +1,5 @@
 """Transforms that drop or reorder points."""
 
-from typing import Any
-
 import numpy as np
 
 from pimm.datasets.builder import TRANSFORMS
@@ -14,7 +12,9 @@ class ShufflePoint:
     """Permutes the points."""
 
     def __call__(self, sample: Sample) -> Sample:
-        return select_points(sample, np.random.permutation(len(sample["coord"]))) if "coord" in sample else sample
+        if "coord" not in sample:
+            return sample
+        return select_points(sample, np.random.permutation(len(sample["coord"])))
 
 
 @TRANSFORMS.register_module()
@@ -50,7 +50,7 @@ class SphereCrop:
         self.sample_rate = None if sample_rate is None else checked_share("sample_rate", sample_rate)
         self.mode = mode
 
-    def __call__(self, sample: Sample) -> Any:
+    def __call__(self, sample: Sample) -> Sample | list[Sample]:
         if "coord" not in sample:
             return sample
         coord = sample["coord"]
@@ -60,20 +60,21 @@ class SphereCrop:
         if len(coord) <= count:
             return sample
         center = np.random.randint(len(coord)) if self.mode == "random" else len(coord) // 2
-        return select_points(sample, _nearest(coord, center, count))
+        return select_points(sample, nearest_rows(coord, center, count))
 
 
 def _cover(sample: Sample, count: int) -> list[Sample]:
     crops = []
     covered = np.zeros(len(sample["coord"]), dtype=bool)
     while not covered.all():
-        rows = _nearest(sample["coord"], int(covered.argmin()), count)
+        rows = nearest_rows(sample["coord"], int(covered.argmin()), count)
         covered[rows] = True
         crops.append(select_points(sample, rows))
     return crops
 
 
-def _nearest(coord: np.ndarray, center: int, count: int) -> np.ndarray:
+def nearest_rows(coord: np.ndarray, center: int, count: int) -> np.ndarray:
+    """The rows of the `count` points, and at least one, that lie nearest to the point `center`."""
     apart = per_column(np.subtract, coord, coord[center])
     distances = np.einsum("ij,ij->i", apart, apart)
     distances[center] = -1  # The centre belongs to its crop, however many points coincide with it.

@@ -29,7 +29,7 @@ class PcdFile(CloudFile):
         self._table = np.atleast_1d(cloud.pc_data)
         if len(self._table) != self._header.points:
             raise ValueError(f"it is cut off after {len(self._table)} of {self._header.points} points")
-        self.names = self._table.dtype.names
+        self.names = self._table.dtype.names or ()
 
     def read(self, name: str) -> np.ndarray:
         return self._table[name]
@@ -53,7 +53,5 @@ class PcdFile(CloudFile):
             size=tuple(dtype.itemsize for dtype in types),
             type=tuple(dtype.kind.upper() for dtype in types),
         )
-        encoding = self._header.data
-        if encoding == self._pypcd.Encoding.ASCII:
-            encoding = self._pypcd.Encoding.BINARY
-        self._pypcd.PointCloud(header, table).save(path, encoding)
+        # ASCII would round the values, and PDAL does not read the compressed encoding.
+        self._pypcd.PointCloud(header, table).save(path, self._pypcd.Encoding.BINARY)

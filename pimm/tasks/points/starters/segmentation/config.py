@@ -16,7 +16,7 @@ fields = None  # Unusual field names and further features, as in dict(segment="c
 ignored_codes = None  # The codes not to train on. By default 0 and 1 in LAS files, and always -1.
 unit = None  # For files that state none: "m", "cm", "mm", "ft", "us-ft" or "degree". By default metres.
 holdout = 0.1  # Without val/, this share of the points is held out, as whole areas.
-weight = None  # A run to start from. Its classes, features and voxel size are kept.
+weight = None  # A run to start from. Its backbone, classes, features and voxel size are kept.
 
 seed = 0
 device = "auto"
@@ -41,25 +41,23 @@ grid_size = found.grid_size
 num_classes = found.num_classes(label_map)
 evaluate = found.val is not None
 
+backbone = dict(
+    type="PT-v3m2",
+    in_channels=sum(features.values()),
+    order=("z", "z-trans", "hilbert", "hilbert-trans"),
+    stride=(2, 2, 2),
+    enc_depths=(1, 1, 2, 2),
+    enc_channels=(32, 32, 64, 128),
+    enc_num_head=(2, 2, 4, 8),
+    enc_patch_size=(64, 64, 64, 64),
+    drop_path=0.1,
+)
+backbone = found.with_decoder(backbone)
 model = dict(
     type="DefaultSegmentorV2",
     num_classes=num_classes,
-    backbone_out_channels=32,
-    backbone=dict(
-        type="PT-v3m2",
-        in_channels=sum(features.values()),
-        order=("z", "z-trans", "hilbert", "hilbert-trans"),
-        stride=(2, 2, 2),
-        enc_depths=(1, 1, 2, 2),
-        enc_channels=(32, 32, 64, 128),
-        enc_num_head=(2, 2, 4, 8),
-        enc_patch_size=(64, 64, 64, 64),
-        dec_depths=(1, 1, 1),
-        dec_channels=(32, 32, 64),
-        dec_num_head=(2, 2, 4),
-        dec_patch_size=(64, 64, 64),
-        drop_path=0.1,
-    ),
+    backbone_out_channels=backbone["dec_channels"][0],
+    backbone=backbone,
     criteria=[dict(type="CrossEntropyLoss", weight=class_weights)],
 )
 optimizer = dict(type="AdamW", lr=lr, weight_decay=0.02)
@@ -106,7 +104,6 @@ data = dict(
 )
 if found.val is not None:
     data["val"] = dict(scans, **found.val, transform=[*thinning, *collect("segment", "origin_segment", "inverse")])
-del found
 test = dict(type="SemSegTester")
 
 hooks = [
@@ -117,3 +114,4 @@ hooks = [
     dict(type="DrawClouds", every_n_steps=250 if on_gpu else 50),
     dict(type="CheckpointSaver"),
 ]
+del found, backbone

@@ -1,0 +1,1 @@
+"""Scores, pictures and the joining over tiles of the objects that a model finds."""
