@@ -106,7 +106,11 @@ def settings(draw, is_plain=False):
         data["replay"] = dict(cache_size=3, augment=dict(type="duplicate_batches", n=2))
     own = [dict(type="ModelEMA")] * draw.ema + [dict(type=Freeze)] * draw.freezes
     accumulation = 1 if is_plain else draw.accumulation
-    parallel = dict(strategy=draw.strategy, init=draw.init, **{draw.mesh: draw.ranks} if draw.mesh else {})
+    parallel = dict(strategy=draw.strategy)
+    if draw.mesh == "tensor" and draw.ranks > 1:
+        parallel |= dict(tensor=draw.ranks, init=draw.init, plan={"blocks.1.0": "colwise", "blocks.1.2": "rowwise"})
+    elif draw.strategy == "fsdp2":
+        parallel |= dict(init=draw.init, replicate=draw.ranks if draw.mesh == "replicate" else 1)
     return dict(
         seed=draw.seed,
         model=dict(type=Model, channels_last=draw.channels_last and not is_plain),
@@ -120,7 +124,7 @@ def settings(draw, is_plain=False):
         clip_grad=0.02,
         enable_amp=draw.amp is not None,
         amp_dtype=draw.amp or "float16",
-        parallel=parallel | dict(plan={"blocks.1.0": "colwise", "blocks.1.2": "rowwise"}),
+        parallel=parallel,
         micro_batch_budget=None if is_plain or draw.replay else draw.budget,
         checkpoint_activations=draw.recomputes and not is_plain,
         hooks=hooks(*own, dict(type="AnswerEvaluator", is_ema=draw.ema)),

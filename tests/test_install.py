@@ -42,4 +42,4 @@ def test_the_demo_runs_by_name_from_an_installed_copy(tmp_path):
         result = subprocess.run([site / "bin/pimm", *words], env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
     assert str(site) in (tmp_path / "run/config.py").read_text() and (tmp_path / "project/my_model.py").exists()
-    assert rows("run")[-1]["val/allAcc"] >= 0.95 and "--logdir run" in result.stdout.splitlines()[-1]
+    assert rows("run")[-1]["val/allAcc"] >= 0.95 and "report run" in result.stdout.splitlines()[-1]

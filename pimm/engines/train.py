@@ -6,6 +6,12 @@ before_train
   after_epoch -> flush, save, stop?
 after_train
 close
+
+A step is one update of the weights. A round is what lies between `before_epoch` and `after_epoch`: one epoch, unless
+`eval_epoch` makes it several. As in Pointcept, `trainer.epoch` and the names of the phases mean the round.
+
+On a signal, all ranks save after the same step and exit. A validation that is due or under way is postponed: the
+checkpoint names the hooks that are owed their call, and the next job begins with them.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -40,6 +46,7 @@ from pimm.engines.loop.sync import SavePolicy, SyncSchedule
 from pimm.engines.run import training_state
 from pimm.engines.run.checkpointer import Checkpointer
 from pimm.engines.run.initial_weights import WeightRule, load_initial_weights
+from pimm.engines.run.resume import Resume
 from pimm.engines.run.run import Run
 from pimm.engines.run.summary import Summary
 from pimm.engines.step.stepper import SKIPPED_TAG, Stepper, StepResult, Trainable
@@ -82,7 +89,7 @@ class Trainer:
     is_distributed: bool = _read_only("parallel.is_distributed")
     is_sharded: bool = _read_only("parallel.is_sharded")
 
-    # What a hook may replace.
+    # What a hook may replace. `model` may only be wrapped, since the weights that are saved are those of `module`.
     model: nn.Module
     optimizer: torch.optim.Optimizer
     scheduler: Any
@@ -137,20 +144,25 @@ class Trainer:
 
     def train(self) -> None:
         """Train to the end. After saving on a signal it raises `SystemExit`, with 128 plus the signal's number."""
-        if self.run.is_finished():
-            return self.close()
-        with self.run.open(self.summary, self.checkpointer), closing_all(self._closers), self.storage:
+        if self.run.was_finished_earlier():
+            self.close()
+            return
+        with self._running():
             self.before_train()
             self.model_state.note_start()
-            if self.progress.is_inside_round():
-                self.open_round()
             if self.run.resume is not None:
-                self.load_state_dict(self.run.resume.take_state())
+                self._resume(self.run.resume)
             while not self.progress.is_finished():
                 self.run_epoch()
             self.end_training()
             self.after_train()
             self.flush_pending()
+
+    def _resume(self, resume: Resume) -> None:
+        """Hooks set up their open round again. Loading the state afterwards undoes whatever else they did in that."""
+        if self.progress.is_inside_round():
+            self.open_round()
+        self.load_state_dict(resume.take_state())
 
     def run_epoch(self) -> None:
         if self.progress.steps_in_round == 0:
@@ -159,6 +171,7 @@ class Trainer:
             self.hook_runner.finish_postponed_step(self.global_step)
             self.sync_point()
         usage.check_loader_is_kept(self.train_loader, self._given_loader)
+        usage.check_model_is_kept(self.model, self.module)
         with closing(data.steps_of(self.feed, self.progress, self.timer)) as steps:
             for step in steps:
                 self.begin_step(step)
@@ -185,6 +198,7 @@ class Trainer:
         self.step_started = self.timer.started
         self.step_data = step
         self.step_result = StepResult()
+        self.lr = self.optimizer.param_groups[0]["lr"]
         self.metrics.begin_step(self.global_step + 1, step)
         self.comm_info.begin_step(self.progress.steps_in_round, step.micro_batches, self.stepper.accumulate.upload)
         self.data_time = self.timer.switch("stepping")
@@ -192,7 +206,7 @@ class Trainer:
     def skip_step(self) -> None:
         """A step of `skip_steps` has no batch and no outputs. So of the hooks only those that evaluate are called."""
         self.step_data = Step([])
-        self.step_result = self.stepper.pass_over()
+        self.step_result = self.stepper.count_skipped_step()
         self.comm_info.pop("model_output_dict", None)
         self.progress.count_step(0, is_skipped=True)
         self.log({SKIPPED_TAG: self.stepper.skipped_steps})
@@ -202,14 +216,15 @@ class Trainer:
         """`run_step`, and the counting of it."""
         self.comm_info.pop("model_output_dict", None)  # The last step's outputs need not outlive it.
         self.comm_info.watch_batches()
-        self.lr = self.optimizer.param_groups[0]["lr"]
+        self.lr = self.optimizer.param_groups[0]["lr"]  # A hook may have changed it.
         self.stepper.prepare()
         self.run_step()
-        if self.step_result.grad_norm is None:
+        if self.step_result.is_custom:
             self.custom_step.check(self.hook_runner, self.comm_info, len(self.step_data.micro_batches))
         self.progress.count_step(self.step_data.samples, self.step_result.is_skipped)
 
     def run_step(self) -> None:
+        """Forward, backward and the optimizer's step, for all micro-batches. A subclass may replace it."""
         step = self.step_data.with_contents(self.comm_info.batches())
         may_reload = not (self._is_batch_edited or self.custom_step.may_edit_batches)
         reload = self.feed.reload if may_reload else None
@@ -225,11 +240,9 @@ class Trainer:
         is_whole = self.progress.is_round_whole()
         if is_whole and self.progress.steps_in_round == 0:
             raise ConfigError(f"The training data gave no batch in round {self.epoch + 1}.")
-        self.sync.sync_next_step()
-        self.sync_point()  # A signal is answered before any validation.
+        self._stop_if_signalled()  # Before any validation.
         self.after_epoch()
-        if self.hook_runner.postponed.ends_job:
-            self.sync_point()
+        self._stop_if_validation_was_postponed()
         self.progress.close_round(is_whole)
         self.log(self.metrics.counters.tags() | self.stepper.tags())
         if is_whole:
@@ -238,6 +251,14 @@ class Trainer:
         if self.cfg.empty_cache_per_epoch:
             torch.cuda.empty_cache()
         self.sync_point(round_ended=True)
+
+    def _stop_if_signalled(self) -> None:
+        self.sync.sync_next_step()
+        self.sync_point()
+
+    def _stop_if_validation_was_postponed(self) -> None:
+        if self.hook_runner.postponed.ends_job:
+            self.sync_point()
 
     def sync_point(self, round_ended: bool = False) -> None:
         """Flush the logs, save and stop, if the ranks have agreed to do so here."""
@@ -363,7 +384,7 @@ class Trainer:
     def _check_setup(self) -> None:
         self.run.note_hooks(self.hooks)
         self.hooks[:] = map(self._attach, with_model_hook(self.hooks, self.module))
-        self.register_hooks([])
+        self._refresh_hook_runner()
         self.hook_runner.run("check_setup", 0)
         self.checkpointer.set_policy(self.save_policy)
         conflicts.check(self.cfg, self.module, self.optimizer, self.hooks)
@@ -408,6 +429,18 @@ class Trainer:
         hook.trainer = self
         return hook
 
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """The run's folder is open. However the block ends, the hooks and the feed are closed before the folder."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self.run.open(self.summary, self.checkpointer))
+            except BaseException:
+                self.close()
+                raise
+            with closing_all(self._closers), self.storage:
+                yield
+
     def _closers(self) -> Iterator[Callable[[], None]]:
         yield self.feed.close
         yield self.checkpointer.wait
@@ -421,7 +454,7 @@ class Trainer:
         self.hook_runner.close()
         self.run.release()
 
-    # What hooks may use. The manual's page on hooks describes each.
+    # What hooks may use. docs/reference.md describes each.
 
     @property
     def best_metric_value(self) -> float:
@@ -448,6 +481,9 @@ class Trainer:
     def register_hooks(self, hooks: Iterable[Any]) -> None:
         """Append hooks, built or as `dict(type=...)`."""
         self.hooks += map(self._attach, build_hooks(hooks))
+        self._refresh_hook_runner()
+
+    def _refresh_hook_runner(self) -> None:
         self.hook_runner.set_hooks(self.hooks, self.cfg.seed, self.parallel.data_rank)
         self.run.watchdog.unwatched_labels = self.hook_runner.unwatched_labels()
 
@@ -524,7 +560,7 @@ class Trainer:
         self.step_started += perf_counter() - started  # Validation is no part of the step's time.
 
 
-DefaultTrainer = Trainer
+DefaultTrainer = TrainerBase = Trainer  # Pointcept's names.
 
 
 def build_trainer(cfg: Config) -> Trainer:

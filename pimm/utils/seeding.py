@@ -1,6 +1,7 @@
 """Randomness is derived, never carried: every seed is a function of the run's seed, a purpose and a position."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +66,18 @@ def preserved_rng() -> Iterator[None]:
         np.random.set_state(numpy)
         for owner, state in zip(owners, states, strict=True):
             owner.set_rng_state(state)
+
+
+def has_drawn_since(seed: int) -> bool:
+    """Whether any global generator has been used since `seed_all(seed)`. It leaves them as that call did."""
+    current = _generator_states()
+    seed_all(seed)
+    return current != _generator_states()
+
+
+def _generator_states() -> bytes:
+    of_torch = [owner.get_rng_state().numpy() for owner in (torch, *_accelerators)]
+    return pickle.dumps([random.getstate(), np.random.get_state(), of_torch])
 
 
 def draws_random(user: object) -> bool:

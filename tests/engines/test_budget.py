@@ -94,6 +94,8 @@ def test_a_pack_that_is_cut_counts_once(tmp_path):
 
 def test_running_out_of_memory_names_a_budget_under_which_the_run_goes_on(tmp_path):
     run = CLOUDS | dict(model=dict(type=Centred, room=45), batch_size=6, hooks=hooks(every_n_steps=1))
+    assert_same(train(tmp_path / "split", **run), train(tmp_path / "whole", **CLOUDS, batch_size=6), 1e-5)
+    run["on_out_of_memory"] = "error"
     with pytest.raises(torch.OutOfMemoryError, match=r"Step \d ran out .* has \d+, \d+, .* of sizes \d+, ") as caught:
         train(tmp_path / "run", **run)
     budget = int(re.search(r"micro_batch_budget=(\d+)", str(caught.value))[1])

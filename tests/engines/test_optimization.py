@@ -1,11 +1,14 @@
 """An optimizer's state comes back exactly as it was saved, and no setting is overruled in silence."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
 from pimm import HookBase
 from pimm.engines.train import build_trainer
+from pimm.utils.errors import ConfigError
 from tests.support import Net, Points, assert_resumes_everywhere, config, hooks, train, train_until
 
 
@@ -85,17 +88,29 @@ LABELLED = dict(data=dict(train=dict(type=Points), ignore_index=255))
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        (dict(optimizer=ADAM, scheduler=CYCLE), "optimizer.betas=(0.9, 0.99) is overruled"),
-        (dict(optimizer=ADAM, scheduler=CYCLE | dict(cycle_momentum=False)), None),
-        (dict(scheduler=CYCLE), "optimizer.momentum=0.9 is overruled"),
-        (dict(optimizer=dict(type="Adam", lr=0.5), scheduler=CYCLE), "optimizer.lr=0.5 is overruled"),
+        (dict(optimizer=ADAM, scheduler=CYCLE), "cycles the momentum"),
+        (dict(optimizer=dict(type="Adam", lr=0.5), scheduler=CYCLE), "not at optimizer.lr=0.5"),
+        (dict(optimizer=ADAM, hooks=hooks(dict(type="WeightDecayScheduler"))), "in place of the optimizer's"),
+    ],
+)
+def test_what_a_schedule_takes_over_is_said(changes, words):
+    train("run", **changes)
+    assert words in Path("run/train.log").read_text()
+
+
+def test_a_momentum_that_was_chosen_on_purpose_is_not_cycled():
+    trainer = train("run", optimizer=ADAM | dict(betas=(0.5, 0.99)), scheduler=CYCLE)
+    assert trainer.optimizer.param_groups[0]["betas"] == (0.5, 0.99)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
         (LABELLED | dict(model=dict(type=WithLoss, ignore_index=-1)), "ignore_index=-1, and data.ignore_index is 255"),
-        (LABELLED | dict(model=dict(type=WithLoss, ignore_index=255)), None),
         (dict(parallel=dict(wrap=["Linear"])), "parallel.wrap has no effect"),
-        (dict(optimizer=ADAM | dict(weight_decay=1), hooks=hooks(dict(type="WeightDecayScheduler"))), "is overruled"),
         (dict(hooks=hooks(dict(type=Lightning))), "so it never runs. Did you mean 'after_step'?"),
     ],
 )
-def test_what_is_overruled_or_never_called_gets_a_warning(caplog, changes, words):
-    build_trainer(config("run", **changes))
-    assert [words in message for message in caplog.messages] == [True] * bool(words)
+def test_what_would_be_overruled_or_never_called_is_refused(changes, words):
+    with pytest.raises(ConfigError, match=words):
+        build_trainer(config("run", **changes))

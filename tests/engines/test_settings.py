@@ -65,6 +65,45 @@ def test_an_edit_of_the_batch_reaches_every_micro_batch():
     assert_same(split, whole, tolerance=1e-6)
 
 
+class SometimesZero(HookBase):
+    def before_step(self):
+        batch = self.trainer.comm_info["input_dict"]
+        if torch.rand(()) < 0.5:
+            batch["x"] = torch.zeros_like(batch["x"])
+
+
+class Watching(Net):
+    def forward(self, batch):
+        vars(self).setdefault("zeroed", []).append(not batch["x"].any())
+        return super().forward(batch)
+
+
+def test_a_random_edit_reaches_later_micro_batches_whatever_it_did_to_the_first():
+    settings = dict(epoch=10, batch_size=2, gradient_accumulation_steps=2, hooks=[dict(type=SometimesZero)])
+    zeroed = train("run", model=dict(type=Watching), **settings).module.zeroed
+    assert len(set(zip(zeroed[::2], zeroed[1::2], strict=True))) == 4
+
+
+class Reporting(HookBase):
+    def after_epoch(self):
+        self.trainer.report_metric("fid", 1.0)
+
+
+def test_a_reported_metric_that_sounds_like_an_error_needs_its_direction():
+    with pytest.raises(ConfigError, match="higher or a lower 'fid'"):
+        train("run", hooks=[dict(type=Reporting)])
+
+
+class Replacing(HookBase):
+    def before_train(self):
+        self.trainer.model = Net()
+
+
+def test_a_model_that_would_not_be_saved_is_refused():
+    with pytest.raises(ConfigError, match="no checkpoint would hold"):
+        train("run", hooks=[dict(type=Replacing)])
+
+
 class Adding(HookBase):
     def modify_config(self, cfg):
         if not any(hook["type"] is Halving for hook in cfg.hooks):

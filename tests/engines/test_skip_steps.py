@@ -42,7 +42,7 @@ def test_all_other_steps_keep_their_samples(feed):
     changes = FEEDS[feed] | dict(hooks=hooks(dict(type=Seen), dict(type=Scores)))
     whole, skipping = train("whole", **changes), train("skipping", **changes, skip_steps=[1, (3, 4)])
     assert skipping.hooks[-2].steps == {step: whole.hooks[-2].steps[step] for step in (2, 5, 6)}
-    assert (skipping.global_step, skipping.state.updates) == (6, 3)
+    assert (skipping.global_step, skipping.progress.updates) == (6, 3)
     logged = rows("skipping")
     assert [row["val/step"] for row in logged] == [1, 2, 3, 4, 5, 6]
     assert [row["step"] for row in logged if "train_batch/loss" in row] == [2, 5, 6]
@@ -60,8 +60,10 @@ def test_a_step_that_fails_is_not_even_loaded():
 
 def test_it_may_be_set_at_a_resume(caplog):
     train_until(2, "run")
-    assert_same(train("run", resume=True, skip_steps=[2, 4, 9]), train("straight", skip_steps=[4]))
-    assert "too late for step 2" in caplog.text and "names step 9, and the run has only 6" in caplog.text
+    with pytest.raises(ConfigError, match="too late for step 2"):
+        train("run", resume=True, skip_steps=[2, 4])
+    assert_same(train("run", resume=True, skip_steps=[4, 9]), train("straight", skip_steps=[4]))
+    assert "names step 9, and the run has only 6" in caplog.text
 
 
 def resumes(path):

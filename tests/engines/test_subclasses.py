@@ -75,23 +75,23 @@ class Short(NominalEpoch):
         return itertools.islice(super().__iter__(), 8)
 
 
-class Replaces(HookBase):
-    def before_step(self):
-        self.trainer.comm_info["input_dict"] = dict(self.trainer.comm_info["input_dict"])
+def test_a_stream_that_ends_early_is_reported_once(tmp_path, caplog):
+    train(tmp_path, data=dict(train=dict(type=Short)))
+    assert caplog.text.count("ends before its __len__") == 1
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        (dict(data=dict(train=dict(type=Short))), "ends before its __len__"),
         (with_loader(lambda: DataLoader(Points(), 4)) | dict(mix_prob=0.5), "mix_prob has no effect"),
         (dict(train=dict(type=OwnStep), hooks=[dict(type="GradientNormLogger")]), "after_backward never runs"),
-        (dict(gradient_accumulation_steps=3, hooks=[dict(type=Replaces)]), "only the first of a step's 3"),
+        (dict(train=dict(type=OwnStep), gradient_accumulation_steps=3), "reads only the first"),
+        (dict(train=dict(type=OwnStep), clip_grad=1.0), "does not clip"),
     ],
 )
-def test_what_is_passed_by_is_reported(tmp_path, caplog, changes, words):
-    train(tmp_path, **changes)
-    assert caplog.text.count(words) == 1
+def test_a_setting_that_a_subclass_passes_by_is_refused(tmp_path, changes, words):
+    with pytest.raises(ConfigError, match=words):
+        train(tmp_path, **changes)
 
 
 def test_an_own_step_keeps_its_schedule_and_cannot_lose_batches(tmp_path):

@@ -46,7 +46,9 @@ def test_the_weights_and_buffers_are_the_same(tmp_path, model):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_on_two_ranks_under_autocast(tmp_path, strategy):
-    changes = dict(model=dict(type=Chain, spectral=False), parallel=dict(strategy=strategy, wrap=["Mutating"]))
+    changes = dict(model=dict(type=Chain, spectral=False), parallel=dict(strategy=strategy))
+    if strategy == "fsdp2":
+        changes["parallel"]["wrap"] = ["Mutating"]
     run_ranks(2, with_and_without, tmp_path, changes | dict(enable_amp=True, amp_dtype="bfloat16"))
 
 

@@ -286,10 +286,10 @@ def test_a_run_counts_as_finished_only_once_its_last_row_is_written(monkeypatch)
 
     update, written = RunDir.update, []
 
-    def noting(run_dir, **facts):
-        if facts.get("status") == "finished":
+    def noting(run_dir, entries):
+        if entries.get("status") == "finished":
             written.extend(rows("run"))
-        update(run_dir, **facts)
+        update(run_dir, entries)
 
     monkeypatch.setattr(RunDir, "update", noting)
     train("run")

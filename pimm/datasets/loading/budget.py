@@ -52,7 +52,7 @@ def cut(ids: Sequence[Any], lengths: Sequence[int], budget: int, is_padded: bool
     return runs
 
 
-def with_equal_passes(steps: Generator[Step, None, None]) -> Generator[Step, None, None]:
+def with_equal_micro_batches(steps: Generator[Step, None, None]) -> Generator[Step, None, None]:
     """`steps`, with fillers on the ranks that need fewer passes than another. A forward may hold collectives."""
     with closing(steps):
         for step in steps:

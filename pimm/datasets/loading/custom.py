@@ -135,7 +135,7 @@ class CustomFeed(IteratorFeed):
         }
 
     def describe(self) -> str:
-        steps = "" if self._steps_per_pass is None else f", {self._steps_per_pass} steps a pass"
+        steps = "" if self._steps_per_pass is None else f", {self._steps_per_pass} steps an epoch"
         return f"a {type(self.loader).__name__}{steps}"
 
     def close(self) -> None:

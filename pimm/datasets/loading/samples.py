@@ -25,7 +25,7 @@ def report_bad_sample(name: str, error: Exception, allowed: int) -> None:
     if not allowed:
         raise SampleError(
             f"Sample {name} failed to load: {type(error).__name__}: {error}\n{user_frames(error)}"
-            "To go on past such samples in training, set data.max_bad_samples."
+            "To go on past such samples in training, set or raise data.max_bad_samples."
         ) from error
     tally.count(BAD_SAMPLES, note=f"Sample {name} failed to load.\n{format_error(error)}")
 

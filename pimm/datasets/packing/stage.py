@@ -95,7 +95,7 @@ class PackingStage:
     def _describe(self, order: PackedOrder) -> None:
         steps = math.ceil(len(order) / self.packs_per_step)
         logger.info(
-            f"Packing: {order.samples} samples a pass in {len(order)} packs of {order.capacity}, "
+            f"Packing: {order.samples} samples an epoch in {len(order)} packs of {order.capacity}, "
             f"{order.fill:.1%} full. batch_size counts packs, so a step holds "
             f"{order.samples / steps:.1f} samples on average."
         )

@@ -221,7 +221,7 @@ class ReplayFeed(IteratorFeed):
         )
         if self.steps_per_epoch is None:
             return text
-        return f"{text}; {self.steps_per_epoch // fetching.passes} steps a pass"
+        return f"{text}; {self.steps_per_epoch // fetching.passes} steps an epoch"
 
     def remedy(self, slowdown: float) -> str:
         factor = self.copier.factor

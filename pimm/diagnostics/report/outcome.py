@@ -7,10 +7,10 @@ from pimm.diagnostics.report.curves import Point
 from pimm.diagnostics.report.markup import Content, Markup, element, number_text
 from pimm.diagnostics.report.runs import Run
 from pimm.diagnostics.report.tables import Row, duration_text, label, note, table, table_by_run, tags_of
+from pimm.evaluation.direction import sounds_like_an_error
 from pimm.utils.process import inspect_command
 
 _HELD_OUT = re.compile(r"(e?val|valid|validation|test)(?![a-z])", re.I)
-_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|nll|ppl|fid|[cw]er|err)(?![a-z])", re.I)
 _SPIKES_LISTED = 20
 
 
@@ -124,7 +124,7 @@ def _is_lower_better(tag: str, runs: Sequence[Run]) -> bool:
         is_higher_better = run.entry("best", "higher_is_better", kind=bool)
         if is_higher_better is not None and name in (tag, tag.rpartition("/")[2]):
             return not is_higher_better
-    return bool(_LOWER_IS_BETTER.search(tag))
+    return sounds_like_an_error(tag)
 
 
 def _test_row(name: str, runs: Sequence[Run]) -> Row:

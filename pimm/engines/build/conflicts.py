@@ -1,7 +1,7 @@
 """Refuses a setting that another one would overrule, where that shows only once the run's parts are built."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
@@ -22,7 +22,7 @@ def check(cfg: Config, module: nn.Module, optimizer: Optimizer, hooks: Sequence[
         problems.append("weight_ema=True needs weight, the checkpoint that holds the average.")
     if problems:
         raise ConfigError("\n".join(dict.fromkeys(problems)))
-    _note_cycled_momentum(optimizer)
+    _note_one_cycle(cfg, optimizer)
     _note_single_rank(cfg)
     _note_unused_validation_data(cfg, hooks)
 
@@ -78,8 +78,12 @@ def _idle_parallel_keys(cfg: Config) -> Iterator[str]:
         yield "parallel.plan has no effect unless parallel.tensor is above 1."
 
 
-def _note_cycled_momentum(optimizer: Optimizer) -> None:
+def _note_one_cycle(cfg: Config, optimizer: Optimizer) -> None:
+    """Pointcept's configs give both an optimizer's settings and the cycle's, so that is no mistake."""
     group = optimizer.param_groups[0]
+    given = cfg.optimizer.get("lr") if isinstance(cfg.optimizer, Mapping) else None
+    if "max_lr" in group and given not in (None, group["max_lr"]):
+        logger.info(f"The learning rate peaks at scheduler.max_lr={group['max_lr']}, and not at optimizer.lr={given}.")
     if "max_momentum" in group:
         logger.info(
             f"The scheduler cycles the momentum between {group['base_momentum']} and {group['max_momentum']}. "

@@ -11,7 +11,7 @@ from pimm.config import Config
 from pimm.datasets.builder import DATASETS
 from pimm.datasets.collate import Collate, build_collate, collate_fn
 from pimm.datasets.loading.batches import Step
-from pimm.datasets.loading.budget import with_equal_passes
+from pimm.datasets.loading.budget import with_equal_micro_batches
 from pimm.datasets.loading.custom import CustomFeed
 from pimm.datasets.loading.evaluation import EvalLoader
 from pimm.datasets.loading.feed import Batching, Feed
@@ -112,7 +112,7 @@ def steps_of(feed: Feed, progress: Progress, timer: PhaseTimer) -> Generator[Ste
     """The rest of the current round's steps, as long as the run goes on. The wait for each is timed as loading."""
     steps = feed.steps(progress.round_index, progress.steps_in_round)
     if feed.batching.budget is not None:
-        steps = with_equal_passes(steps)
+        steps = with_equal_micro_batches(steps)
     with closing(steps):
         while progress.has_steps_left():
             timer.switch("loading")

@@ -63,7 +63,7 @@ class HookBase:
     def before_step(self) -> None:
         """The batch is in `trainer.comm_info["input_dict"]`, and may be edited or replaced.
 
-        A hook that edits it is called once more for each further micro-batch of the step.
+        A hook that edits it, or reads it and draws random numbers, is called again for each further micro-batch.
         """
 
     def after_backward(self) -> None:
@@ -73,7 +73,7 @@ class HookBase:
         """The update is done, and `trainer.global_step` counts it."""
 
     def after_epoch(self) -> None:
-        """A round has ended. Fires once per round over the run's whole life."""
+        """A round has ended. A resume does not repeat it, unless it extends a round that `max_iter` had cut short."""
 
     def after_train(self) -> None:
         """Training is complete, and every checkpoint is on disk."""

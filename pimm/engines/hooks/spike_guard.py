@@ -47,7 +47,7 @@ class SpikeGuard(HookBase):
         self.trainer.add_update_check(self._allows)
 
     def after_step(self) -> None:
-        if self.trainer.step_result.grad_norm is None:
+        if self.trainer.step_result.is_custom:
             raise ConfigError("SpikeGuard watches pimm's own update, which this trainer's run_step replaces.")
 
     def _allows(self, result: StepResult) -> bool:

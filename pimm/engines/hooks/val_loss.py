@@ -22,7 +22,7 @@ from pimm.utils.seeding import preserved_rng, seed_all
 if TYPE_CHECKING:
     from pimm.engines.train import Trainer
 
-#: Classes of `Scoring`, each under the name of the method by which a model shows that it wants it.
+#: Where a task registers its `Scoring` of the models that have a `denoise` method, under that name.
 SCORINGS = Registry("validation scorings")
 _SCORED_METHOD = "denoise"
 

@@ -46,8 +46,10 @@ class WeightDecayScheduler(HookBase):
             )
 
     def before_train(self) -> None:
-        self._fixed = groups_that_set(
-            "weight_decay", self.trainer.cfg.param_dicts, self.trainer.optimizer, self.trainer.module
+        trainer = self.trainer
+        self._fixed = groups_that_set("weight_decay", trainer.cfg.param_dicts, trainer.optimizer, trainer.module)
+        trainer.logger.info(
+            f"The weight decay goes from {self.base_value} to {self.final_value}, in place of the optimizer's."
         )
 
     def _value(self, step: int) -> float:

@@ -6,8 +6,9 @@ from typing import Any
 
 from pimm.engines.hooks.default import HIGHER_IS_BETTER, METRIC_KEYS, METRIC_NAME, METRIC_VALUE
 from pimm.engines.loop.comm_info import CommInfo
-from pimm.evaluation.direction import known_direction
+from pimm.evaluation.direction import known_direction, sounds_like_an_error
 from pimm.utils import comm
+from pimm.utils.errors import ConfigError
 from pimm.utils.events import to_numbers
 
 logger = logging.getLogger("pimm")
@@ -42,7 +43,7 @@ class BestMetric:
 
     def report(self, name: str, value: float, higher_is_better: bool | None) -> None:
         if higher_is_better is None:
-            higher_is_better = known_direction(name) is not False
+            higher_is_better = _direction_of(name)
         self.is_shared = True
         self._info.update({METRIC_NAME: name, METRIC_VALUE: float(value), HIGHER_IS_BETTER: higher_is_better})
 
@@ -86,3 +87,12 @@ class BestMetric:
         self._info.metric_reports = state.get("reports", 0)
         self._judged_reports = state.get("judged_reports", 0)
         self._best_name = state.get("best_name", state.get(METRIC_NAME))
+
+
+def _direction_of(name: str) -> bool:
+    """Higher is better by default, as in Pointcept. Where the name speaks against that, the caller must say."""
+    if (is_higher_better := known_direction(name)) is not None:
+        return is_higher_better
+    if sounds_like_an_error(name):
+        raise ConfigError(f"Is a higher or a lower {name!r} better? Pass higher_is_better to report_metric.")
+    return True

@@ -23,7 +23,8 @@ class CommInfo(dict[str, Any]):
     """A dict that notes who reads the step's batches, and counts the reports of the metric.
 
     Only `input_dict` is on the device from the start. The other micro-batches go there one at a time, as the step
-    reaches them, unless someone asks for `micro_batches`.
+    reaches them, unless someone asks for `micro_batches`. While a validation is postponed, reading its metric raises
+    `MetricPending`, which postpones the reader too. pimm's own parts read with `dict.get`, which has no such effect.
     """
 
     def __init__(self) -> None:

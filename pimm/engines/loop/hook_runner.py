@@ -13,7 +13,7 @@ from pimm.evaluation.loop import Interruption, interruptible
 from pimm.parallel.dtensors import shard_like
 from pimm.utils.arguments import is_builtin
 from pimm.utils.errors import CheckpointError, ConfigError, add_note
-from pimm.utils.seeding import derive_seed, draws_random, seed_all, seed_at
+from pimm.utils.seeding import derive_seed, draws_random, has_drawn_since, seed_all, seed_at
 from pimm.utils.watchdog import PhaseTimer
 
 logger = logging.getLogger("pimm")
@@ -84,32 +84,44 @@ class HookRunner:
             self.current = None
 
     def before_step(self, step: int, micro_batches: int) -> bool:
-        """Returns whether a hook has edited the batch. One that edits only the first micro-batch gets the rest too."""
+        """Call every hook's `before_step`. Returns whether one has edited the batch."""
         is_edited = False
         for call in self.phases["before_step"]:
             self._info.watch_batches()
-            attributes = _attributes_of(call.hook) if micro_batches > 1 else None
-            self.call(call, step)
-            if self._info.were_batches_edited():
-                is_edited = True
-                if micro_batches > 1 and "micro_batches" not in self._info.batch_reads:
-                    self._repeat_edit(call, step, attributes)
+            if micro_batches > 1:
+                is_edited |= self._call_for_micro_batches(call, step)
+            else:
+                self.call(call, step)
+                is_edited |= self._info.were_batches_edited()
         if self.phases["before_step"]:
             self._timer.switch("stepping")
         return is_edited
 
-    def _repeat_edit(self, call: Call, step: int, attributes: Any) -> None:
-        if _attributes_of(call.hook) != attributes:
+    def _call_for_micro_batches(self, call: Call, step: int) -> bool:
+        """A hook that works on `input_dict`, which is only the first micro-batch, is called for the others too.
+
+        That is one which edits it, or which has read it and drawn a random number, and so may edit another.
+        """
+        attributes = _attributes_of(call.hook)
+        self.call(call, step)
+        is_edited = self._info.were_batches_edited()
+        if self._info.batch_reads != {"input_dict"}:
+            return is_edited
+        is_repeatable = _attributes_of(call.hook) == attributes
+        if is_edited and not is_repeatable:
             raise ConfigError(
                 f"{call.identity} edits comm_info['input_dict'], which is only the first of a step's micro-batches. It "
                 "also changes its own attributes, so it cannot be called for each. "
                 "Loop over comm_info['micro_batches'] in it."
             )
+        if not is_edited and not (is_repeatable and _has_drawn(call, step)):
+            return False
 
         def call_again(number: int) -> None:
             self.call(call._replace(seed=call.seed and derive_seed(call.seed, number)), step)
 
         self._info.call_for_later_batches(call_again)
+        return True
 
     def after_step(self, step: int, only_evaluators: bool = False) -> None:
         """A validation that a signal or a failure ends is put off, and the other hooks still get this step."""
@@ -217,6 +229,10 @@ class HookRunner:
 def _call_of(hook: HookBase, identity: str, phase: str, seed: int, rank: int) -> Call:
     call_seed = derive_seed(seed, "hook", identity, phase, rank) if draws_random(hook) else None
     return Call(hook, identity, phase, getattr(hook, phase), f"{identity}.{phase}", call_seed)
+
+
+def _has_drawn(call: Call, step: int) -> bool:
+    return call.seed is not None and has_drawn_since(seed_at(call.seed, step))
 
 
 def _attributes_of(hook: HookBase) -> list[tuple[str, Any]]:

@@ -4,6 +4,8 @@ import inspect
 from contextlib import suppress
 from functools import cache
 
+from torch import nn
+
 from pimm.config import Config
 from pimm.engines.loop.comm_info import CommInfo
 from pimm.engines.loop.hook_runner import HookRunner
@@ -28,6 +30,14 @@ def check_custom_loader(cfg: Config, trainer_class: type) -> None:
 def check_loader_is_kept(loader: object, given: object) -> None:
     if loader is not given:
         raise RuntimeError("trainer.train_loader was replaced, which has no effect. Override build_train_loader.")
+
+
+def check_model_is_kept(model: object, module: nn.Module) -> None:
+    if isinstance(model, nn.Module) and module not in model.modules():
+        raise ConfigError(
+            "trainer.model was replaced by another module, whose weights no checkpoint would hold. "
+            "Change trainer.module in place, or override build_model."
+        )
 
 
 class CustomStep:

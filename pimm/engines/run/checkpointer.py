@@ -83,7 +83,7 @@ class Checkpointer:
         return self._saves_rounds or (self._is_on and self._progress.is_finished())
 
     def _names_after_step(self) -> Sequence[str]:
-        if not self._has_new_best():
+        if not self._judge_new_report():
             return ()
         if self._best.is_shared or self._parallel.is_sharded or not self._parallel.is_distributed:
             return [BEST]
@@ -92,14 +92,15 @@ class Checkpointer:
 
     def _names_after_round(self) -> Sequence[str]:
         self._best.share()
-        names = [BEST] if self._has_new_best() else []
+        names = [BEST] if self._judge_new_report() else []
         rounds = self._progress.rounds_done
         is_whole = self._progress.steps_in_round == 0
         if self.policy.save_freq and is_whole and rounds % self.policy.save_freq == 0:
             names.append(f"epoch_{rounds}")
         return names
 
-    def _has_new_best(self) -> bool:
+    def _judge_new_report(self) -> bool:
+        """Take in a new report of the metric, if there is one. Returns whether these weights are to be the best."""
         return self._best.has_new_report() and self._best.judge() and self._is_on
 
     def _position(self) -> tuple[int, int, bool]:

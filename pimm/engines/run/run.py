@@ -137,7 +137,7 @@ class Run:
             )
         return resume.state.get("best_metric_value", -math.inf)
 
-    def is_finished(self) -> bool:
+    def was_finished_earlier(self) -> bool:
         """Whether an earlier job has done all that the config asks for. It says so if it has."""
         earlier = self.folder.earlier
         progress = self._progress

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from pimm.checkpoint.store import BEST, LAST
 from pimm.config import Config
 from pimm.datasets.loading.feed import Feed
@@ -40,8 +42,9 @@ class Summary:
 
     def opening_lines(self, cfg: Config, progress: Progress, location: str) -> list[str]:
         module = self.parallel.module
-        size = sum(parameter.numel() for parameter in module.parameters())
-        trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+        parameters = [parameter for parameter in module.parameters() if not is_lazy(parameter)]
+        size = sum(parameter.numel() for parameter in parameters)
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         place = self.parallel.device.type
         if self.parallel.is_distributed:
             place += f" on {comm.get_world_size()} ranks"

@@ -69,15 +69,26 @@ class StepResult:
     #: Whether it ran in smaller micro-batches, for lack of memory.
     is_split: bool = False
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether a subclass's own `run_step` made the update, and not the `Stepper`."""
+        return self.grad_norm is None
+
 
 def _cannot_reload(halvings: int) -> None:
     return None
 
 
+def _no_signal() -> int:
+    return 0
+
+
 class Stepper:
     """Makes the updates. It reads `progress`, and never writes it. `signal` tells whether this rank is to stop."""
 
-    def __init__(self, cfg: Config, parallel: Parallel, progress: Progress, signal: Callable[[], int] = int) -> None:
+    def __init__(
+        self, cfg: Config, parallel: Parallel, progress: Progress, signal: Callable[[], int] = _no_signal
+    ) -> None:
         self._cfg = cfg
         self._parallel = parallel
         self._progress = progress
@@ -146,7 +157,7 @@ class Stepper:
             torch.cuda.empty_cache()
         return result
 
-    def pass_over(self) -> StepResult:
+    def count_skipped_step(self) -> StepResult:
         """Count a step that is not run."""
         self.skipped_steps += 1
         return StepResult(is_skipped=True)

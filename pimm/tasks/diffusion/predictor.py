@@ -21,6 +21,7 @@ from pimm.tasks.diffusion.data.captioned import check_counts, stated
 from pimm.tasks.diffusion.data.files import stated_frames
 from pimm.tasks.diffusion.data.items import LooseFile
 from pimm.tasks.diffusion.data.pictures import read_picture_size
+from pimm.tasks.diffusion.models.denoiser import TEXT_EMBEDDINGS, TEXT_MASK, PreconditionedDenoiser
 from pimm.tasks.diffusion.models.pretrained import SAMPLING_FILE, DiffusersDenoiser
 from pimm.tasks.diffusion.models.protocol import CLIP_RECORD, DropsCondition, clip_rules_of, is_denoising
 from pimm.tasks.diffusion.prompts import Prompt, check_prompts, generate, read_prompts
@@ -59,6 +60,7 @@ class DiffusionPredictor(Predictor):
     """Makes pictures or clips from prompts, by default in the size that the run trained on."""
 
     def __init__(self, trained: TrainedModel) -> None:
+        _check_takes_prompts(trained.cfg)
         self._use(trained.build_model(), _clip_of(trained), trained.autocast)
 
     def _use(
@@ -66,7 +68,7 @@ class DiffusionPredictor(Predictor):
     ) -> None:
         self.model = model
         self.rules = clip_rules_of(model)
-        self._clip = clip
+        self._trained_clip = clip
         self._autocast = autocast
 
     @classmethod
@@ -134,7 +136,7 @@ class DiffusionPredictor(Predictor):
                 show(printable(f"{output.folder / job.name} is there already."))
                 continue
             pixels = self._generate(job.prompt, job.shape, args.guidance, args.steps, args.seed, job.number)
-            data = media.png(pixels) if pixels.ndim == 3 else encode_mp4(pixels, self._clip.get("fps") or _FPS)
+            data = media.png(pixels) if pixels.ndim == 3 else encode_mp4(pixels, self._trained_clip.get("fps") or _FPS)
             with output.writing(job.name, job.source) as partial:
                 partial.write_bytes(data)
             show(printable(f"Wrote {output.folder / job.name}"))
@@ -157,9 +159,9 @@ class DiffusionPredictor(Predictor):
             raise ConfigError("This model continues a first frame. Give a CSV file with the columns prompt and image.")
         usual_height, usual_width = stated(self.model, "get_video_height_width") or (None, None)
         sizes: dict[str, Any] = {
-            "frames": frames or self._clip.get("frames") or stated_frames(self.model),
-            "height": height or self._clip.get("height") or usual_height,
-            "width": width or self._clip.get("width") or usual_width,
+            "frames": frames or self._trained_clip.get("frames") or stated_frames(self.model),
+            "height": height or self._trained_clip.get("height") or usual_height,
+            "width": width or self._trained_clip.get("width") or usual_width,
         }
         if missing := [f"--{name}" for name, size in sizes.items() if size is None]:
             raise ConfigError(f"Neither the run nor the model states a size. Give {' and '.join(missing)}.")
@@ -170,18 +172,19 @@ class DiffusionPredictor(Predictor):
             return shape
         if shape.frames == 1:
             raise ConfigError(f"The first frame {prompt.image} needs --frames above 1.")
-        if height or width or not self._clip.get("buckets"):
+        if height or width or not self._trained_clip.get("buckets"):
             return shape
         size = read_picture_size(LooseFile(prompt.image))
-        bucket = Buckets(self._clip["buckets"], shape, self.rules).shape_for(shape.frames, size.height, size.width)
+        bucket = Buckets(self._trained_clip["buckets"], shape, self.rules).shape_for(
+            shape.frames, size.height, size.width
+        )
         return (bucket or shape)._replace(frames=shape.frames)
 
     def _generate(
         self, prompt: Prompt, shape: ClipShape, guidance: float | None, steps: int, seed: int, number: int
     ) -> np.ndarray:
         if guidance is None:
-            can_guide = isinstance(self.model, DropsCondition) and getattr(self.model, "takes_text", True)
-            guidance = _GUIDANCE if can_guide else 0.0
+            guidance = _GUIDANCE if _can_guide(self.model) else 0.0
         first_frame = prompt.first_frame(shape.height, shape.width)
         sizes = (3, *shape) if shape.frames > 1 else (3, shape.height, shape.width)
         with torch.no_grad(), self._autocast():
@@ -189,6 +192,22 @@ class DiffusionPredictor(Predictor):
         frames = pixels.reshape(3, *shape).transpose(0, 1)
         pictures = grids.to_bytes(grids.to_shades(frames)).numpy()
         return pictures[0] if shape.frames == 1 else pictures
+
+
+def _check_takes_prompts(cfg: Config) -> None:
+    conditions = cfg.model.get("condition") or {}
+    if others := [key for key in conditions.values() if key not in (TEXT_EMBEDDINGS, TEXT_MASK)]:
+        raise ConfigError(
+            f"This model is conditioned on {others[0]!r}, which a prompt cannot give. "
+            "EveryNDrawSample draws its samples during training."
+        )
+
+
+def _can_guide(model: nn.Module) -> bool:
+    """Guidance needs a model that has also learnt to denoise without its text, as every pretrained one has."""
+    if not isinstance(model, DropsCondition) or not getattr(model, "takes_text", True):
+        return False
+    return not isinstance(model, PreconditionedDenoiser) or model.condition_dropout > 0
 
 
 def _clip_of(trained: TrainedModel) -> Mapping[str, Any]:

@@ -10,6 +10,7 @@ from pimm.config import make_config
 from pimm.engines.hooks import logging as logging_hooks
 from pimm.engines.hooks.logging import WandbNamer, model_output_scalar_keys, model_output_scalar_value, short_number
 from pimm.utils import watchdog
+from pimm.utils.errors import ConfigError
 from tests.support import Net, Points, hooks, rows, scalars, train, train_until
 
 
@@ -74,7 +75,7 @@ def test_thinned_tags_and_whole_means(tmp_path):
     ) == 3
     assert some[-1]["train/loss"] == pytest.approx(sum(row["train_batch/loss"] for row in every[3:]) / 3)
     assert {tag for tag in some[-1] if tag.startswith("train/")} == {
-        f"train/{k}" for k in ("loss", "mae", "rare", "flag")
+        f"train/{k}" for k in ("loss", "mae", "rare", "flag", "match_cost")
     }
     assert [step for step, _ in scalars(tmp_path / "some")["params/lr"]] == [12, 14, 16]
 
@@ -98,16 +99,18 @@ def test_short_numbers(value, text):
     assert short_number(value) == text
 
 
-def test_the_run_s_name(caplog):
+def test_the_run_s_name():
     values = dict(
         model=dict(type="Sonata-v1m1", items=[3, True], keys="k"), data=dict(train=dict(max_len=10**6)), seed=0
     )
     cfg = make_config(values)
     WandbNamer(("model.type", "data.train.max_len", "seed"), extra="fft").modify_config(cfg)
     assert cfg.wandb_run_name == "Sonata-v1m1-1M-0-fft"
-    keys = ("model.items.1", "model.keys", "weight", "model.tpye", "data.train.max_len")
+    keys = ("model.items.1", "model.keys", "weight", "data.train.max_len")
     WandbNamer(keys, sep="_", format_numbers=False, extra=["a", "b"]).modify_config(cfg)
-    assert cfg.wandb_run_name == "True_k_1000000_a_b" and "'model.tpye'" in caplog.text
+    assert cfg.wandb_run_name == "True_k_1000000_a_b"
+    with pytest.raises(ConfigError, match="Did you mean 'type'"):
+        WandbNamer("model.tpye").modify_config(cfg)
     cfg._cli_options.add("wandb_run_name")
     WandbNamer(extra="ignored").modify_config(cfg)
     assert cfg.wandb_run_name == "True_k_1000000_a_b"

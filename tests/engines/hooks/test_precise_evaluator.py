@@ -69,7 +69,7 @@ def test_it_works_under_ddp_and_fsdp2(tmp_path):
 def test_test_only_tests_the_given_weights(tmp_path):
     root = write_clouds(tmp_path / "data")
     live = finish(tmp_path / "run", root)
-    given = dict(test_only=True, weight=str(tmp_path / "run"))
+    given = dict(test_only=True, weight=str(tmp_path / "run/model/model_last.pth"))
     finish(tmp_path / "again", root, **given)
     assert_tested(tmp_path / "again", root, live)
     with pytest.raises(ConfigError, match="weight_ema=True"):

@@ -49,7 +49,7 @@ else:
         scaling="rectified_flow",
         backbone=dict(type="SmallDiffusionUNet", in_channels=3, channels=(16, 32, 48), text_dim=32),
         text_encoder=dict(type="HashedWordEncoder", dim=32),
-        condition=dict(text="t5_text_embeddings", text_mask="t5_text_mask"),
+        condition=dict(text="t5_text_embeddings", text_mask="t5_text_mask"),  # Cosmos's names for the encoded text.
         log_sigma_mean=0.8,  # The layout of a picture is decided at high noise, so train there.
     )
 optimizer = dict(type="AdamW", lr=lr, weight_decay=0.01)
@@ -78,6 +78,7 @@ hooks = [
     dict(type="InformationWriter"),
     dict(type="ModelEMA"),
     dict(type="ValLossComputation", every_n=100, max_eval_samples=32, select_best=True, run_at_start=True),
+    # Guidance 0 is none, so 3 is diffusers' guidance_scale=4.
     dict(type="EveryNDrawSample", every_n=250, guidance=[0, 3], num_sampling_step=18, prompts=prompts),
     dict(type="CheckpointSaver", every_n_steps=100),
 ]
