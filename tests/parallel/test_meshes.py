@@ -150,7 +150,7 @@ class Overflow(HookBase):
 def overflowing(path):
     run = STACK | dict(parallel=dict(tensor=2, plan=PLAN), enable_amp=True, hooks=hooks(dict(type=Overflow)))
     trainer = train(path, **run | dict(train=dict(type=LowScale)))
-    return trainer.scaler.get_scale(), trainer.stepper.skipped
+    return trainer.scaler.get_scale(), trainer.stepper.skipped_steps
 
 
 class LowScale(Trainer):
