@@ -83,8 +83,10 @@ def make_config(values: Mapping[str, Any] | Config) -> Config:
 
 
 def stored_run(path: PathLike) -> AnyPath | None:
-    """The run whose stored config `path` is, if it is one."""
+    """The run whose folder or stored config `path` is, if it is one."""
     file = as_path(path)
+    if file.suffix != ".py" and is_run(file):
+        return file
     if file.name == CONFIG and file.is_file() and is_run(file.parent):
         return file.parent
     return None
@@ -125,6 +127,8 @@ def _read_files(path: PathLike, options: Values) -> tuple[Config, list[str]]:
 
 def _read_run(run: AnyPath, options: Values, trust_code: bool, is_for_training: bool) -> tuple[Config, list[str]]:
     path = (run / CONFIG).absolute()
+    if options.get("resume") and not options.keys() & {"save_path", "weight"}:
+        options = {**options, "save_path": str(run)}
     try:
         config = parse_stored(path.read_bytes(), path)
     except NotDataError as error:

@@ -22,10 +22,13 @@ class ChosenWeights(NamedTuple):
     is_ema: bool = False
     #: "best" or "last" of a run. None for a checkpoint that was named.
     kind: str | None = None
+    #: The step of a best checkpoint, where that is known.
+    step: int | None = None
 
     def __str__(self) -> str:
         words = [self.kind, "averaged" if self.is_ema else "live"]
-        return f"{self.checkpoint} (the {', '.join(filter(None, words))} weights)"
+        when = "" if self.step is None else f", of step {self.step}"
+        return f"{self.checkpoint} (the {', '.join(filter(None, words))} weights{when})"
 
 
 def choose_weights(source: PathLike, weights: str | None = None, ema: bool | None = None) -> ChosenWeights:
@@ -70,8 +73,14 @@ def _of_run(run: AnyPath, weights: str | None, ema: bool | None) -> ChosenWeight
     if weights is None:
         weights = record.get("result", {}).get("weights", "best")
     if weights == "best" and best is not None:
-        return ChosenWeights(best, ema, "best")
+        return ChosenWeights(best, ema, "best", _best_step(record))
     return ChosenWeights(find_checkpoint(run), ema, "last")
+
+
+def _best_step(record: Mapping[str, Any]) -> int | None:
+    if record.get("status") == "running":  # The record may lag behind the checkpoints.
+        return None
+    return (record.get("best") or {}).get("step")
 
 
 def _is_averaged(record: Mapping[str, Any]) -> bool:

@@ -48,12 +48,15 @@ class ExportsAdapterFile(Protocol):
 
 
 def check_file(path: Path, chosen: ChosenWeights, is_adapter: bool) -> None:
-    """Refuse to replace anything but an earlier export of the same run's weights."""
+    """Refuse to replace anything but an earlier export of a run's weights, or the weights that this run began with."""
     if not path.exists():
         return
-    run_id = record_of(chosen.checkpoint).get("run_id")
-    if is_adapter or run_id is None or _metadata_of(path).get("run_id") != run_id:
-        raise ConfigError(f"{path} exists, and is no export of this run. Name another file, or pass --overwrite.")
+    remedy = "Name another file, or pass --overwrite."
+    if is_adapter or "run_id" not in _metadata_of(path):
+        raise ConfigError(f"{path} exists, and is no export of a run's weights. {remedy}")
+    initial = record_of(chosen.checkpoint).get("weight")
+    if initial and os.path.exists(initial) and path.samefile(initial):
+        raise ConfigError(f"{path} holds the weights that this run started from. {remedy}")
 
 
 def _metadata_of(path: Path) -> dict[str, str]:

@@ -94,3 +94,13 @@ def test_a_script_in_pointcept_s_style():
     cfg = default_setup(default_config_parser(args.config_file, args.options))
     TRAINERS.build(dict(type=cfg.train.type, cfg=cfg)).train()
     assert len(rows("run")) == 6 and cfg.batch_size_per_gpu == 4
+
+
+def test_a_run_s_folder_alone_resumes_it_from_another_directory(monkeypatch):
+    Path("c.py").write_text(CONFIG)
+    assert main(["train", "c.py", "--options", "save_path=run"]) == 0
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert main(["train", "../run", "--options", "resume=True", "max_iter=8"]) == 0
+    assert len(rows("../run")) == 8
+    assert "Train: [3/3][2/2]" in Path("../run/train.log").read_text()

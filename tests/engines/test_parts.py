@@ -70,7 +70,7 @@ def test_the_best_metric_judges_each_report_once_and_is_restored():
     for value in (3.0, 2.0, 2.0, float("nan"), 1.0):
         best.report("loss", value, None)
         assert best.has_new_report()
-        verdicts.append(best.judge())
+        verdicts.append(best.judge(step=1))
         assert not best.has_new_report()
     assert verdicts == [True, True, False, False, True]
 

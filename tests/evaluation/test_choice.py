@@ -81,3 +81,20 @@ def test_a_file_that_is_not_pimm_s_needs_overwrite(words, capsys):
     assert mine.read_text() == "mine"
     assert main([*words, "--overwrite"]) == 0
     assert main(words) == 0
+
+
+def test_an_export_never_replaces_the_weights_that_its_run_started_from(capsys):
+    train("first")
+    assert main(["export", "first", "start.safetensors"]) == 0
+    train("second", weight="start.safetensors")
+    assert main(["export", "second", "start.safetensors"]) == 2
+    assert "started from" in capsys.readouterr().err
+
+
+def test_the_baseline_of_the_first_step_is_never_the_result(capsys):
+    validation = dict(type="ValLossComputation", every_n=100, run_at_start=True, select_best=True)
+    train("run", data=DATA, optimizer=dict(type="SGD", lr=0.1, maximize=True), hooks=hooks(validation))
+    first, last = (row["val_loss/reg"] for row in rows("run") if "val_loss/reg" in row)
+    assert first < last
+    assert main(["export", "run", "out.safetensors"]) == 0
+    assert "the best, live weights, of step 6" in capsys.readouterr().out

@@ -17,10 +17,11 @@ def warn_if_never_due(hook: HookBase, argument: str, period: int) -> None:
 
 
 class EveryN(HookBase):
-    """Calls `every_n_impl` after each `every_n * step_size` steps. `every_n=0` is off.
+    """Calls `every_n_impl` after each `every_n` x `step_size` steps. `every_n=0` is off.
 
     With `run_at_start` it also fires after the run's first step, which a resume does not repeat.
     A hook that `evaluates` also fires after the last step, so that the final weights compete.
+    `barrier_after_run` makes the ranks wait for each other afterwards.
     """
 
     every_n: int

@@ -138,7 +138,10 @@ class InformationWriter(HookBase):
     def _write_line(self) -> None:
         trainer = self.trainer
         info = trainer.comm_info
-        place = f"[{trainer.epoch + 1}/{trainer.max_epoch or '?'}][{info['iter'] + 1}/{info['iter_per_epoch'] or '?'}]"
+        steps = info["iter_per_epoch"]
+        if steps and trainer.total_steps:  # The run may end inside its last round.
+            steps = min(steps, trainer.total_steps - trainer.global_step + info["iter"] + 1)
+        place = f"[{trainer.epoch + 1}/{trainer.max_epoch or '?'}][{info['iter'] + 1}/{steps or '?'}]"
         info["iter_info"] = f"Train: {place} {info['iter_info']}"
         trainer.log_line(self._render)
 

@@ -62,7 +62,7 @@ class ValLossComputation(EveryN):
         is_debug: Takes only the first two samples.
         max_eval_samples: Takes the first so many, over all ranks. None takes all.
         select_best: Whether the lowest loss chooses `model_best.pth`. Only one hook may choose.
-        run_at_start: Also runs after the first step.
+        run_at_start: Also runs after the first step, as a baseline that cannot become the best.
         barrier_after_run: Makes the ranks wait for each other afterwards.
 
     The other arguments are those of `EveryNDrawSample`. Given `n_viz_sample`, `guidance`, `num_sampling_step`, `fps` or
@@ -163,10 +163,15 @@ class ValLossComputation(EveryN):
         trainer.log(values)
         line = " ".join(f"{tag}: {value:.6g}" for tag, value in values.items())
         trainer.logger.info(f"Val: [step {iteration}] {line}")
-        if self.select_best:
+        if self.select_best and not self._is_baseline(iteration):
             trainer.report_metric(self.tag("loss"), values[self.tag("loss")], higher_is_better=False)
         if self.scoring is not None:
             self.scoring.after_validation(iteration)
+
+    def _is_baseline(self, iteration: int) -> bool:
+        """Whether only `run_at_start` asks for this validation. Its weights have hardly trained, and do not compete."""
+        is_periodic = iteration % (self.every_n * self.step_size) == 0
+        return iteration == 1 and not is_periodic and self.trainer.total_steps != 1
 
     def validate(self) -> dict[str, float]:
         """One pass over the held-out data, and its metrics by tag. All ranks must call it, and all get the result."""

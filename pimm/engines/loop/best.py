@@ -21,6 +21,8 @@ class BestMetric:
         self._info = info
         #: The best so far. -inf until there is one, whatever the direction.
         self.value = -math.inf
+        #: The step after which it was reached.
+        self.step: int | None = None
         #: False until `report` is used. A hook that sets `comm_info` by hand may do so on rank 0 alone.
         self.is_shared = False
         #: Whether this job has judged any report.
@@ -55,8 +57,8 @@ class BestMetric:
         state, self.value = comm.broadcast((self.state_dict(), float(self.value)))
         self.load_state_dict(state)
 
-    def judge(self) -> bool:
-        """Take in the new report. Returns whether it is the best so far."""
+    def judge(self, step: int) -> bool:
+        """Take in the new report, of the weights after `step`. Returns whether it is the best so far."""
         self._judged_reports = self._info.metric_reports
         self.has_judged = True
         value = self.latest
@@ -67,6 +69,7 @@ class BestMetric:
         elif not self._beats_best(value):
             return False
         self.value = value
+        self.step = step
         self._best_name = self.name
         logger.info(f"Best {self.name or 'metric'} so far: {value:.4f}")
         return True
@@ -80,12 +83,13 @@ class BestMetric:
         keys = [key for key in METRIC_KEYS if key in self._info]
         report = dict(zip(keys, to_numbers([dict.get(self._info, key) for key in keys]), strict=True))
         numbers = {"reports": self._info.metric_reports, "judged_reports": self._judged_reports}
-        return report | numbers | {"best_name": self._best_name}
+        return report | numbers | {"best_name": self._best_name, "best_step": self.step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         dict.update(self._info, {key: state[key] for key in METRIC_KEYS if key in state})
         self._info.metric_reports = state.get("reports", 0)
         self._judged_reports = state.get("judged_reports", 0)
+        self.step = state.get("best_step")
         self._best_name = state.get("best_name", state.get(METRIC_NAME))
 
 

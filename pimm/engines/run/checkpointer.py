@@ -101,7 +101,7 @@ class Checkpointer:
 
     def _judge_new_report(self) -> bool:
         """Take in a new report of the metric, if there is one. Returns whether these weights are to be the best."""
-        return self._best.has_new_report() and self._best.judge() and self._is_on
+        return self._best.has_new_report() and self._best.judge(self._progress.global_step) and self._is_on
 
     def _position(self) -> tuple[int, int, bool]:
         return self._progress.global_step, self._progress.rounds_done, self._progress.round_is_closed

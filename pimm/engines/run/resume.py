@@ -75,7 +75,10 @@ class Resume:
 
     def way_on(self) -> str:
         """The remedy for a resume that is refused."""
-        return f"Change it back, or start a new run from these weights: weight={self.path} with another save_path."
+        return (
+            "Change it back, or resume with the run's own config: pimm train RUN --options resume=True. "
+            f"To start a new run from these weights, set weight={self.path} with another save_path."
+        )
 
     def compare(self, current: Metadata) -> None:
         """Refuse the changes that would make the position meaningless, and list the others."""

@@ -67,7 +67,7 @@ class Summary:
         """The entries of `run.json` that change as the run goes on. `earlier` is what the job before left there."""
         best = None
         if math.isfinite(self.best.value):
-            best = {"name": self.best.name, "value": float(self.best.value)}
+            best = {"name": self.best.name, "value": float(self.best.value), "step": self.best.step}
             best["higher_is_better"] = self.best.higher_is_better
         return {
             "status": status,
@@ -124,7 +124,7 @@ class Summary:
         checkpoint = best or folder.store.named(LAST)
         if checkpoint is None:
             return []
-        chosen = ChosenWeights(checkpoint, result["ema"], "best" if best else "last")
+        chosen = ChosenWeights(checkpoint, result["ema"], "best" if best else "last", best and self.best.step)
         trained = TrainedModel(cfg, folder.record["records"], chosen)
         if has_loaded_predictor(trained):
             command = pimm_command("predict", folder.location, "INPUT", "--output", "DIR")

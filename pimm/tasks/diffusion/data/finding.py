@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pimm.tasks.diffusion.data.items import SHARD_SUFFIXES, Item, Kind, LooseFile, ShardMembers
+from pimm.tasks.diffusion.data.items import IMAGES, SHARD_SUFFIXES, Item, Kind, LooseFile, ShardMembers
 from pimm.tasks.diffusion.data.listings import LIST_SUFFIXES, caption_in, read_listing
 from pimm.utils import fs
 from pimm.utils.errors import ConfigError, some
@@ -174,7 +174,9 @@ def _report_unused(files: list[str], media: list[str], items: list[LooseFile], k
     if lonely:
         logger.warning(f"{len(lonely)} of the .txt files have no {kind.name} and are left out, such as {lonely[0]}.")
     if others := sorted(set(unused) - set(lonely)):
-        logger.info(f"{len(others)} files are no {kind.name}s by their names, and are left out: {some(others)}.")
+        logger.info(f"Left out, since their endings are not those of {kind.name}s: {some(others)}.")
+        if any(name.lower().endswith(IMAGES.suffixes) for name in others):
+            logger.info("To train on the pictures too, set buckets=True.")
 
 
 def _normal(name: str) -> str:

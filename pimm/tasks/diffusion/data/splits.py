@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pimm.datasets.loading.order import permutation
 from pimm.tasks.diffusion.data.items import Item, ShardMembers
-from pimm.utils.errors import ConfigError
+from pimm.utils.errors import ConfigError, some
 from pimm.utils.seeding import derive_seed
 
 logger = logging.getLogger("pimm")
@@ -40,6 +40,9 @@ def numbers_in_split(items: Sequence[Item], root: str, split: str | None, holdou
     if "val" in folders:
         return training if split == "train" else folders["val"]
     held_out = _held_out(items, training, root, holdout)
+    if split == "val" and held_out and not isinstance(items, ShardMembers):
+        names = [os.path.relpath(items[number].name, root) for number in sorted(held_out)]
+        logger.info(f"Held out for validation: {some(names, 5)}.")
     return [number for number in training if (number in held_out) == (split == "val")]
 
 

@@ -19,7 +19,7 @@ caption = ""  # For the pictures that have none.
 prompts = None  # A list of your own, to draw beside the held-out captions.
 holdout = 0.1  # Without a val/ folder, this share of the files is kept for validation. With a single file, set 0.
 
-resolution = (None, None) if pretrained else (32, 32)  # Height and width. None is the pipeline's.
+resolution = (None, None) if pretrained else (32, 32)  # Height and width, or one side. None is the pipeline's.
 buckets = bool(pretrained)  # Pictures keep their aspect ratio, within that area.
 flip = False  # Mirrors half of them. That spoils lettering, and captions that say left or right.
 
@@ -59,8 +59,8 @@ pictures = dict(
     type="ImageFiles",
     path=images or write_coloured_squares(),
     holdout=holdout,
-    height=resolution[0],
-    width=resolution[1],
+    height=resolution if isinstance(resolution, int) else resolution[0],
+    width=resolution if isinstance(resolution, int) else resolution[1],
     buckets=buckets,
     caption=caption,
     cache="auto",  # A pretrained model's captions are embedded once, so its text encoders need no GPU memory.

@@ -20,7 +20,7 @@ holdout = 0.1  # Without a val/ folder, this share of the files is kept for vali
 held_out = None  # Or this number of files.
 
 frames = 17 if pretrained else 5  # Wan and Cosmos take 1 plus a multiple of 4.
-resolution = (480, 832) if pretrained else (32, 32)  # Height and width.
+resolution = (480, 832) if pretrained else (32, 32)  # Height and width, or one side.
 fps = 16 if pretrained else 6  # Clips are resampled to this rate. None takes every frame.
 buckets = bool(pretrained)  # Files keep their aspect ratio, within that area. Short videos and images count too.
 
@@ -62,8 +62,8 @@ clips = dict(
     path=videos or write_moving_squares(),
     holdout=holdout if held_out is None else held_out,
     num_video_frames=frames,
-    height=resolution[0],
-    width=resolution[1],
+    height=resolution if isinstance(resolution, int) else resolution[0],
+    width=resolution if isinstance(resolution, int) else resolution[1],
     fps=fps,
     buckets=buckets,
     caption=caption,
