@@ -1,32 +1,64 @@
-"""`python -m benchmarks` runs them all, each in a process of its own. `python -m benchmarks NAME [FLAGS]` runs one."""
+"""`python -m benchmarks` runs them all, each in a process of its own. `python -m benchmarks NAME [FLAGS]` runs one.
+
+Each runs at a size that ends within about two minutes. Its flags make it larger: see `NAME --help`.
+"""
 
 import os
 import platform
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 
-NAMES = (
-    *("segmentation_job", "chat_job", "video_job"),
-    *("step", "loader", "startup", "ranks", "checkpoint", "big_model", "validation", "ema", "transforms", "ptv3"),
-    *("packing", "packed_training", "fine_tuning", "preferences", "quantized", "shards", "storage", "clips", "replay"),
-    *("scans", "sonata", "instances", "language_memory"),
-    *("diffusion_memory", "report", "growth", "crash"),
-)
-# These train a model to an accuracy, and run only by name.
-EXPERIMENTS = ("echoing", "digit_samples", "scan_accuracy", "pretraining")
+#: Each benchmark, with the flags of its short size.
+SIZES = {
+    "segmentation_job": "--steps 3 --rounds 4",
+    "chat_job": "--capacity 256 --steps 2 --rounds 3",
+    "video_job": "--steps 20 --rounds 4",
+    "step": "--steps 1000 --rounds 5",
+    "loader": "--epochs 8 --rounds 5",
+    "startup": "--rounds 3 --no-peers",
+    "ranks": "--steps 1000 --rounds 5",
+    "checkpoint": "--rounds 7",
+    "big_model": "--layers 8",
+    "validation": "--rounds 5",
+    "ema": "--rounds 7",
+    "transforms": "--rounds 3",
+    "ptv3": "",
+    "packing": "",
+    "packed_training": "",
+    "fine_tuning": "--jobs lora --capacity 256 --steps 2 --rounds 3 --no-padding",
+    "preferences": "--pairs 5 --capacity 512",
+    "quantized": "",
+    "shards": "--samples 300",
+    "storage": "--samples 1024 --rounds 3",
+    "clips": "--clips 10 --steps 30 --rounds 3",
+    "replay": "--long 20000 --rounds 3",
+    "scans": "",
+    "sonata": "--points 5000",
+    "instances": "",
+    "language_memory": "--starters chat",
+    "diffusion_memory": "--cases video --context",
+    "report": "",
+    "growth": "--steps 20000 --rounds 1",
+    "crash": "--kills 10",
+}
+#: These train a model to an accuracy, need a GPU, or draw. They run only by name.
+OTHERS = ("echoing", "digit_samples", "scan_accuracy", "pretraining", "device_steps", "plot")
 
 
 def main(argv):
-    if argv and argv[0] not in (*NAMES, *EXPERIMENTS, "plot"):
-        sys.exit(f"{__doc__}\nNames: {', '.join((*NAMES, *EXPERIMENTS, 'plot'))}")
+    if argv and argv[0] not in (*SIZES, *OTHERS):
+        sys.exit(f"{__doc__}\nNames: {', '.join((*SIZES, *OTHERS))}")
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {version('torch')}")
-    commands = [argv] if argv else [[name] for name in NAMES]
     failed = []
-    for name, *flags in commands:
+    for name in argv[:1] or SIZES:
         sys.stdout.flush()
+        started = time.monotonic()
+        flags = [*SIZES.get(name, "").split(), *argv[1:]]
         if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *flags]).returncode:
             failed.append(name)
+        print(f"\n{name} took {time.monotonic() - started:.0f} s.")
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

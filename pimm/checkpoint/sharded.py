@@ -104,7 +104,7 @@ class Target(NamedTuple):
         first: Any = next(filter(is_sharded_tensor, module.parameters()), None)
         if first is None:
             return None
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for name, tensor in module.state_dict().items():
             if is_sharded_tensor(tensor) and name in weights:
                 tensors |= {placeholder["key"]: tensor for placeholder in _placeholders(weights[name])}

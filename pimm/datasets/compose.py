@@ -9,7 +9,7 @@ from pimm.utils.errors import ConfigError
 
 @TRANSFORMS.register_module()
 class Compose:
-    """Applies a list of transforms, each a `dict(type=..., ...)` or a callable. None is the empty list."""
+    """Applies `cfg`, a list of transforms, each a `dict(type=..., ...)` or a callable. None is the empty list."""
 
     def __init__(self, cfg: Sequence[Any] | None = None) -> None:
         if isinstance(cfg, Mapping | str):

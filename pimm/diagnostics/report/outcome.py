@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pimm.diagnostics.report.curves import Point
+from pimm.diagnostics.report.curves import Curve, Point
 from pimm.diagnostics.report.markup import Content, Markup, element, number_text
 from pimm.diagnostics.report.runs import Run
 from pimm.diagnostics.report.tables import Row, duration_text, label, note, table, table_by_run, tags_of
@@ -102,8 +102,8 @@ def _best_row(tag: str, runs: Sequence[Run]) -> Row:
     is_lower_better = _is_lower_better(tag, runs)
     points: list[Point | None] = []
     for run in runs:
-        curve = run.curves.get(tag)
-        points.append(curve and (curve.lowest if is_lower_better else curve.highest))
+        curve = run.curves.get(tag, Curve())
+        points.append(curve.lowest if is_lower_better else curve.highest)
     values = {point.value for point in points if point}
     winner = None
     if len(values) > 1:

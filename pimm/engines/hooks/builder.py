@@ -87,7 +87,7 @@ def _mistyped_phase(kind: type) -> str | None:
 
 def _users_methods(kind: type) -> dict[str, tuple[type, Any]]:
     """Each method that is not pimm's, with the class that defines it."""
-    methods = {}
+    methods: dict[str, tuple[type, Any]] = {}
     for base in kind.__mro__[:-1]:
         if not is_builtin(base):
             methods |= {name: (base, value) for name, value in vars(base).items() if callable(value)}

@@ -22,18 +22,22 @@ def _require_decay(optimizer: Any) -> None:
 
 @HOOKS.register_module(["WeightDecayScheduler", "WeightDecaySchedular"])
 class WeightDecayScheduler(HookBase):
-    """Moves the weight decay from `base_value` to `final_value` along a cosine over all steps. Logs `params/wd`.
+    """Moves the weight decay from `base_value` to `final_value` along a cosine. Logs `params/wd`.
 
+    The cosine spans the share `warmup_ratio` of the run, and `final_value` holds from there on.
     It leaves alone the groups of `WeightDecayExclusion`, and those whose entry in `param_dicts` sets a decay.
     """
 
     draws_random = False
 
-    def __init__(self, base_value: float = 0.04, final_value: float = 0.2) -> None:
+    def __init__(self, base_value: float = 0.04, final_value: float = 0.2, warmup_ratio: float = 1.0) -> None:
+        if not 0 < warmup_ratio <= 1:
+            raise ConfigError(f"warmup_ratio={warmup_ratio} must be above 0, and at most 1.")
         if min(base_value, final_value) < 0:
             raise ConfigError(f"base_value={base_value} and final_value={final_value} must be at least 0.")
         self.base_value = base_value
         self.final_value = final_value
+        self.warmup_ratio = warmup_ratio
 
     def check_setup(self) -> None:
         _require_decay(self.trainer.optimizer)
@@ -53,7 +57,8 @@ class WeightDecayScheduler(HookBase):
         )
 
     def _value(self, step: int) -> float:
-        cosine = math.cos(math.pi * step / (self.trainer.total_steps or 1))
+        span = self.warmup_ratio * (self.trainer.total_steps or 1)
+        cosine = math.cos(math.pi * min(step, span) / span)
         return self.final_value + (self.base_value - self.final_value) * (1 + cosine) / 2
 
     def before_step(self) -> None:

@@ -124,7 +124,9 @@ class Summary:
         checkpoint = best or folder.store.named(LAST)
         if checkpoint is None:
             return []
-        chosen = ChosenWeights(checkpoint, result["ema"], "best" if best else "last", best and self.best.step)
+        chosen = ChosenWeights(checkpoint, result["ema"], "last")
+        if best is not None:
+            chosen = ChosenWeights(best, result["ema"], "best", self.best.step)
         trained = TrainedModel(cfg, folder.record["records"], chosen)
         if has_loaded_predictor(trained):
             command = pimm_command("predict", folder.location, "INPUT", "--output", "DIR")

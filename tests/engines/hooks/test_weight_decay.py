@@ -81,3 +81,8 @@ def test_both_resume_exactly(tmp_path):
 def test_an_optimizer_without_decay_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="Rprop has no weight_decay"):
         build_trainer(config(tmp_path / "run", optimizer=dict(type="Rprop"), hooks=[dict(type="WeightDecayScheduler")]))
+
+
+def test_the_cosine_may_span_a_part_of_the_run():
+    train("run", hooks=hooks(dict(type="WeightDecayScheduler", base_value=0.0, final_value=0.2, warmup_ratio=0.5)))
+    assert [row["params/wd"] for row in rows("run")] == pytest.approx([0, 0.05, 0.15, 0.2, 0.2, 0.2])

@@ -41,8 +41,8 @@ def numbers_in_split(items: Sequence[Item], root: str, split: str | None, holdou
         return training if split == "train" else folders["val"]
     held_out = _held_out(items, training, root, holdout)
     if split == "val" and held_out and not isinstance(items, ShardMembers):
-        names = [os.path.relpath(items[number].name, root) for number in sorted(held_out)]
-        logger.info(f"Held out for validation: {some(names, 5)}.")
+        files = [os.path.relpath(items[number].name, root) for number in sorted(held_out)]
+        logger.info(f"Held out for validation: {some(files, 5)}.")
     return [number for number in training if (number in held_out) == (split == "val")]
 
 
