@@ -38,7 +38,7 @@ SIZES = {
     "sonata": "--points 5000",
     "instances": "",
     "language_memory": "--starters chat",
-    "diffusion_memory": "--cases video --context",
+    "diffusion_memory": "--cases wan --context",
     "report": "",
     "growth": "--steps 20000 --rounds 1",
     "crash": "--kills 10",

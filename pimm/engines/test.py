@@ -136,7 +136,8 @@ class TesterBase:
         """Write and log the table of classes, and return the metrics. A tester with other metrics overrides it."""
         self.finish(entries)
         metrics = self.report.metrics()
-        write_atomically(self.result_folder / "per_class.csv", self.report.csv().encode())
+        label_map = (self.cfg.data.get("test") or {}).get("label_map")
+        write_atomically(self.result_folder / "per_class.csv", self.report.csv(label_map).encode())
         if metrics:
             for line in self.report.lines():
                 self.logger.info(line)

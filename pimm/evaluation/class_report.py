@@ -99,10 +99,15 @@ class ClassReport:
             lines.append(f"  {row.name:<{width}} {_shown(row.iou):>7} {_shown(row.accuracy):>7} {row.labels:>13,}")
         return lines
 
-    def csv(self) -> str:
-        """The table, with empty cells where a class has no value."""
+    def csv(self, label_map: Mapping[int, int] | None = None) -> str:
+        """The table, with empty cells where a class has no value. `label_map` gives each code of the files a class."""
+        header = ["class", "name", "iou", "accuracy", "labels"]
         rows = [["" if isinstance(cell, float) and math.isnan(cell) else cell for cell in row] for row in self.rows()]
-        return csv_text([["class", "name", "iou", "accuracy", "labels"], *rows])
+        if label_map:
+            header.append("codes")
+            for row in rows:
+                row.append(" ".join(str(code) for code, label in label_map.items() if label == row[0]))
+        return csv_text([header, *rows])
 
     def confusion_csv(self) -> str:
         assert self.confusion is not None

@@ -74,7 +74,7 @@ def require_predictor_class(trained: TrainedModel) -> type[Predictor]:
     if kind is None:
         raise ConfigError(
             f"No task predicts with this run's {type_name(trained.cfg.model)}. "
-            "For its weights, use pimm export RUN weights.safetensors."
+            "To fine-tune it, train with weight=RUN. For its weights, use pimm export RUN weights.safetensors."
         )
     return kind
 

@@ -1,3 +1,5 @@
+import csv
+
 import torch
 
 from pimm.evaluation.class_report import ClassReport
@@ -16,3 +18,10 @@ def test_a_class_that_does_not_occur_does_not_lower_the_means():
     assert report.metrics() == dict(mIoU=0.5, mAcc=0.75, allAcc=0.75)
     assert report.csv().splitlines()[2:4] == ["1,'=b,0.5,0.5,2", "2,absent,,,0"]
     assert report.confusion[1].tolist() == [0, 1, 0, 1]
+
+
+def test_the_table_gives_each_class_s_codes_in_the_files():
+    report = ClassReport(dict(names=["ground", "plants"]))
+    report.add(torch.tensor([0, 1]), torch.tensor([0, 1]), 2, "scan")
+    table = csv.DictReader(report.csv({1: -1, 2: 0, 3: 1, 5: 1}).splitlines())
+    assert [row["codes"] for row in table] == ["2", "3 5"]

@@ -132,6 +132,7 @@ class Summary:
             command = pimm_command("predict", folder.location, "INPUT", "--output", "DIR")
         else:
             command = pimm_command("export", folder.location, "weights.safetensors")
+            command += f"  (or fine-tune it, with weight={folder.location})"
         return [f"Result: {chosen}", f"To use it: {command}"]
 
 

@@ -181,6 +181,8 @@ def _deliver_file(classifier: Classifier, job: _Job, output: OutputFolder, optio
         with output.writing(job.preview_name, job.source) as partial:
             partial.write_bytes(media.png(_preview(scan, result, classifier.names, job.source.name)))
     notes = [*scan.notes, *(f"its field {name} replaced" for name in columns if name != field and name in file.names)]
+    if "instance" in columns:
+        notes.insert(0, f"{columns['instance'].max(initial=0):,} objects")
     del scan  # The copy is written without it in memory.
     with output.writing(job.name, job.source) as partial:
         file.write(partial, columns, result.colors() if options.color else None)

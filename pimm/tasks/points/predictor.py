@@ -37,6 +37,8 @@ from pimm.utils.progress import track
 from pimm.utils.registry import type_name
 from pimm.utils.seeding import derive_seed, preserved_rng, seed_all
 
+#: Words in the names of the models that give the points no classes.
+_WITHOUT_POINT_CLASSES = ("Classifier", "Sonata")
 #: The arguments of a dataset that say how to prepare a scan. The others say where the run's scans were.
 _PREPARING = (
     "type",
@@ -79,7 +81,8 @@ class PointPredictor(Predictor):
     @classmethod
     def serves(cls, trained: TrainedModel) -> bool:
         kinds = _transform_types(_prepared_like(trained.cfg))
-        return "Collect" in kinds and "Classifier" not in str((trained.cfg.model or {}).get("type"))
+        model = str((trained.cfg.model or {}).get("type"))
+        return "Collect" in kinds and not any(word in model for word in _WITHOUT_POINT_CLASSES)
 
     @classmethod
     def export_config(cls, cfg: Config) -> dict[str, Any]:

@@ -199,7 +199,7 @@ def _drop_strays(scan: Scan) -> None:
     is_stray = find_strays(scan.cloud["coord"], scan.rows, scan.spacing)
     if is_stray.any():
         scan.rows = scan.rows[~is_stray]
-        scan.notes.append(f"{_points(is_stray.sum())} far from all others")
+        scan.notes.append(f"{_points(is_stray.sum())} far from all others, which the model does not see")
 
 
 def _check_spacing(scan: Scan, record: Record, source: str) -> None:

@@ -119,6 +119,7 @@ def survey(
     holdout: float = 0.0,
     weight: str | None = None,
     labelled: bool = True,
+    instances: bool = False,
 ) -> Survey:
     """Read each scan once, or its summary in the cache, and choose the classes, features and voxel size.
 
@@ -130,6 +131,7 @@ def survey(
         holdout: Without a folder for validation, the share of the training points to set aside as whole areas.
         weight: If it is a run or an export, the classes, features, scales and voxel size are the ones that it has.
         labelled: False for scans whose labels are not used.
+        instances: True where objects are to be found. A code that holds them is then not ignored by default.
     """
     if not 0 <= holdout < 1:
         raise ConfigError(f"holdout={holdout} must be at least 0 and below 1.")
@@ -141,27 +143,29 @@ def survey(
     _check_no_copies(found)
     earlier = {} if weight is None else records_of(weight)
     settings = earlier.get(TRAINING, {})
-    if SCANS in earlier:
-        record = Record.from_dict(earlier[SCANS])
-    else:
-        record = record_of([*found["train"].values(), *found.get("val", {}).values()])
+    record = _record_for(found, earlier)
 
+    training = list(found["train"].values())
+    counts = sum((Counter(summary.code_counts()) for summary in training), Counter[int]())
+    instance_codes = _instance_codes(training, counts)
     summaries = [summary for split in found.values() for summary in split.values()]
     codes = sorted({code for summary in summaries for code in summary.codes or ()})
     is_asprs = any(summary.has_asprs_codes for summary in summaries)
     label_map = {}
     if labelled:
-        label_map = _label_map(codes, ignored_codes, is_asprs, dict(settings.get("label_map", ())))
+        unlabelled = set(ASPRS_UNLABELLED if is_asprs else ())
+        if instances:  # In a forest plot often only the ground is classified, and the trees have code 1.
+            unlabelled -= set(instance_codes)
+        label_map = _label_map(codes, ignored_codes, sorted(unlabelled), dict(settings.get("label_map", ())))
     classes = [code for code, label in label_map.items() if label >= 0]
 
     selections: dict[str, dict[str, Any]] = {split: {"split": folder} for split, folder in folders.items()}
     if "val" not in folders and holdout:
-        training = {name: summary.in_unit(record.unit) for name, summary in found["train"].items()}
-        areas = _held_out_areas(training, classes, holdout, settings["held_out"] if settings.get("label_map") else None)
+        scans = {name: summary.in_unit(record.unit) for name, summary in found["train"].items()}
+        areas = _held_out_areas(scans, classes, holdout, settings["held_out"] if settings.get("label_map") else None)
         selections["val"] = {"split": folders["train"], "inside": areas}
-        selections["train"]["outside"] = with_gaps(areas, training, record.spacing)
+        selections["train"]["outside"] = with_gaps(areas, scans, record.spacing)
 
-    counts = sum((Counter(summary.code_counts()) for summary in found["train"].values()), Counter[int]())
     features = {key: record.features[key] for key in settings.get("features") or () if key in record.features}
     return Survey(
         codes=codes,
@@ -176,12 +180,21 @@ def survey(
         train=selections["train"],
         val=selections.get("val"),
         test=selections.get("test") or selections.get("val") or {"split": folders["train"], "inside": {}},
-        backbone={
-            key: value for key, value in (settings.get("backbone") or {}).items() if key not in _PRETRAINING_ONLY
-        },
-        instance_codes=_instance_codes(list(found["train"].values()), counts),
-        instance=_instance_size(list(found["train"].values())),
+        backbone=_earlier_backbone(settings),
+        instance_codes=instance_codes,
+        instance=_instance_size(training),
     )
+
+
+def _record_for(found: Mapping[str, Summaries], earlier: Mapping[str, Any]) -> Record:
+    if SCANS in earlier:
+        return Record.from_dict(earlier[SCANS])
+    return record_of([*found["train"].values(), *found.get("val", {}).values()])
+
+
+def _earlier_backbone(settings: Mapping[str, Any]) -> dict[str, Any]:
+    backbone = settings.get("backbone") or {}
+    return {key: value for key, value in backbone.items() if key not in _PRETRAINING_ONLY}
 
 
 def _summarize_split(data_root: str, folder: str, fields: Fields, unit: str | None, needs_labels: bool) -> Summaries:
@@ -212,14 +225,14 @@ def _check_no_copies(found: Mapping[str, Summaries]) -> None:
 
 
 def _label_map(
-    codes: Sequence[int], ignored_codes: Collection[int] | None, is_asprs: bool, earlier: Mapping[int, int]
+    codes: Sequence[int], ignored_codes: Collection[int] | None, unlabelled: list[int], earlier: Mapping[int, int]
 ) -> dict[int, int]:
     """An earlier run's classes are kept as they are. The dataset refuses a code that they lack."""
     if earlier:
         ignored = dict.fromkeys(ignored_codes or (), -1)
-        return dict.fromkeys(ASPRS_UNLABELLED if is_asprs else (), -1) | dict(earlier) | ignored
+        return dict.fromkeys(unlabelled, -1) | dict(earlier) | ignored
     if ignored_codes is None:
-        ignored_codes = ASPRS_UNLABELLED if is_asprs else ()
+        ignored_codes = unlabelled
     classes = [code for code in codes if code != -1 and code not in ignored_codes]
     return {code: label for label, code in enumerate(classes)} | dict.fromkeys([*ignored_codes, -1], -1)
 

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from pimm.datasets import build_dataset
 from pimm.datasets.points.survey import survey
 from pimm.utils.errors import ConfigError
-from tests.tasks.points.scans import ORIGIN, scan, write_scan
+from tests.tasks.points.scans import ORIGIN, forest, scan, write_scan
 
 
 def points_of(selection):
@@ -65,3 +65,15 @@ def test_training_scans_are_never_tested():
     write_scan(Path("scans/val/b.ply"), scan())
     with pytest.raises(ConfigError, match=r"val/b\.ply holds the same points as train/a\.las"):
         survey("scans")
+
+
+def test_unclassified_points_are_learnt_where_they_are_the_objects():
+    plot = forest(3, 3)
+    plot["classification"][plot["classification"] == 5] = 1
+    plot["point_source_id"] = plot.pop("instance")
+    write_scan(Path("scans/plot.las"), plot)
+    fields = dict(instance="point_source_id")
+    assert survey("scans", fields=fields).label_map[1] == -1
+    found = survey("scans", fields=fields, instances=True)
+    assert found.names(found.label_map) == ["unclassified", "ground"]
+    assert found.background(found.label_map) == [-1, 1]

@@ -13,7 +13,7 @@ from pimm.datasets.synthetic import write_room_scans
 data_root = None
 fields = None  # As in dict(instance="treeID"). Add segment=None for scans that have ids and no classes.
 ignored_ids = [0]  # The ids of points that belong to no object, besides -1.
-ignored_codes = None  # The codes not to train on. By default 0 and 1 in LAS files, and always -1.
+ignored_codes = None  # The codes not to train on. By default 0 and 1 in LAS files, unless they hold the objects.
 unit = None  # For files that state none: "m", "cm", "mm", "ft", "us-ft" or "degree". By default metres.
 holdout = 0.1  # Without val/, this share of the points is held out, as whole areas.
 weight = None  # A run to start from. Its backbone, classes, features and voxel size are kept.
@@ -32,7 +32,9 @@ lr = 5e-3
 
 # These follow the files, and the run remembers them. Any of them may be set by hand instead.
 folder = data_root or write_room_scans(instances=True)
-found = survey(folder, fields=fields, unit=unit, ignored_codes=ignored_codes, holdout=holdout, weight=weight)
+found = survey(
+    folder, fields=fields, unit=unit, ignored_codes=ignored_codes, holdout=holdout, weight=weight, instances=True
+)
 label_map = found.label_map
 names = found.names(label_map)
 class_weights = found.class_weights(label_map)  # Rare classes weigh more. None weighs all points alike.
