@@ -191,9 +191,12 @@ class _Meter:
             cause = "\n".join([str(error), *getattr(error, "__notes__", ())])
         except Exception:
             cause = traceback.format_exc()
+        remedy = f"Mend it, or leave such samples out by raising data.max_bad_samples={max_bad_samples}."
+        if len(failed) == len(lengths.first):
+            remedy = "That leaves none to train or to validate on, so mend it."
         raise SampleError(
-            f"{len(failed)} of {len(lengths.first)} samples failed to load, with "
-            f"data.max_bad_samples={max_bad_samples}. The first is {sample_name(self.dataset, index)}.\n{cause}"
+            f"{len(failed)} of {len(lengths.first)} samples failed to load. "
+            f"The first is sample {sample_name(self.dataset, index)}.\n{cause}\n{remedy}"
         )
 
 

@@ -176,7 +176,7 @@ class RecordFile:
         try:
             return decode_json(decode_text(self._read(start, size)), self.limits)
         except json.JSONDecodeError as error:
-            raise ValueError(f"it is not JSON: {error.msg} at column {error.pos + 1}") from None
+            raise ValueError(f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}") from None
 
 
 def _punctuation(chunks: Iterator[tuple[int, bytes]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

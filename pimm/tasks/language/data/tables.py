@@ -157,12 +157,13 @@ class DatasetRecords:
             raise ConfigError(f"{name} holds a single split. Leave out split, subset and revision.")
         self.stamp = dataset._fingerprint
         self._dataset = dataset.with_format("arrow")
+        self._name = ":".join(filter(None, [self.path, subset, split if split != "train" else None]))
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def place(self, number: int) -> str:
-        return f"{self.path}[{number}]"
+        return f"{self._name}[{number}]"
 
     def spans(self, number: int) -> list[Span]:
         return []

@@ -135,8 +135,8 @@ class TemplateFormat:
         remedy = "Change the record, or set multimodal_sample_config.chat_template to one that writes it."
         if not self.config.extend_template and not self.takes_parts:
             remedy += (
-                " If the template knows no tools, system message or reasoning at all, "
-                "multimodal_sample_config.extend_template=True adds them."
+                " If the template knows no tools, system message or reasoning at all, extend_template=True adds them. "
+                "It is an option of the starters, and a key of multimodal_sample_config."
             )
         return ChatError(f"{str(error).rstrip('.')}. {remedy}")
 

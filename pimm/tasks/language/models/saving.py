@@ -1,6 +1,7 @@
 """Writes a trained model or its adapter as a folder that transformers and peft open."""
 
 import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,9 @@ def merged(adapted: PeftModel) -> Any:
         for layer in head.modules():
             if isinstance(layer, nn.Linear) and layer.out_features == adapted.config.get_text_config().vocab_size:
                 layer.weight = nn.Parameter(layer.weight.detach().clone())
-    model = adapted.merge_and_unload()
+    with warnings.catch_warnings():  # Whether they stay tied is settled below.
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        model = adapted.merge_and_unload()
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     is_tied = was_tied and head is not None and head.weight.equal(embedding.weight)

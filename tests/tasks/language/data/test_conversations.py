@@ -247,3 +247,11 @@ def test_a_damaged_copy_in_the_cache_is_made_again():
     [copy] = Path(".cache/copies").glob("*.unpacked")
     copy.write_bytes(copy.read_bytes()[:14])
     assert len(JsonConversations("texts.jsonl.gz")) == 2
+
+
+def test_the_records_of_two_splits_have_other_ids():
+    datasets = pytest.importorskip("datasets")
+    table = datasets.Dataset.from_dict({"text": ["one"]})
+    datasets.DatasetDict(train=table, validation=table).save_to_disk("texts")
+    ids = [JsonConversations("texts", split=split).sample_id(0) for split in (None, "train", "validation")]
+    assert ids[0] == ids[1] != ids[2]
