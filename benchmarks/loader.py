@@ -13,8 +13,8 @@ from benchmarks.harness import compare, quiet_folder, report
 from benchmarks.workload import BATCH, MLP, RATE, Tensors, settings
 from pimm.config import load_config, make_config
 from pimm.datasets import collate_fn
-from pimm.datasets.digits import DigitsPointCloud
 from pimm.engines.train import Trainer
+from pimm.tasks.points.data.digits import DigitsPointCloud
 from pimm.tasks.points.models.pointnet import DigitsPointNet
 
 

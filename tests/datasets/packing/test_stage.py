@@ -244,7 +244,7 @@ def test_length_may_be_a_key_or_a_function_with_ones_own_collate():
 
 def test_bad_samples_stop_the_run_early_or_keep_a_place():
     samples = [TextSample(text="fine"), TextSample(text=None), TextSample(text="good")]
-    with pytest.raises(SampleError, match="(?s)1 of 3 samples.*The first is 1.*must be text"):
+    with pytest.raises(SampleError, match="(?s)1 of 3 samples.*The first is sample 1.*must be text"):
         stage(samples, byte_encoder(), capacity=20).order()
     [pack] = packs_of(stage(samples, byte_encoder(), max_bad_samples=1, capacity=20).order(), 0)
     assert sorted(pack) == [0, 1, 2]

@@ -24,6 +24,7 @@ def validation_losses(logged):
     return [row["val_loss/ema"] for row in logged if "val_loss/ema" in row]
 
 
+@pytest.mark.slow
 def test_the_digits_denoiser_learns_to_write():
     first, last = validation_losses(train("digits/diffusion.py", "max_iter=200", "hooks.EveryNDrawSample.every_n=0"))
     assert last < first / 3

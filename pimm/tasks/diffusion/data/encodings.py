@@ -68,7 +68,7 @@ class EncodingCache:
         with suppress(FileNotFoundError, SafetensorError):
             tensors = load(path.read_bytes())
             if _CHECKSUM in tensors and tensors.pop(_CHECKSUM).item() == _checksum(tensors):
-                return tensors
+                return dict(sorted(tensors.items()))  # safetensors gives them in any order.
         path.unlink(missing_ok=True)
         raise ConfigError(
             f"The cache has no {self.kind} for {name}. Its file or the cache has changed since this job started, "

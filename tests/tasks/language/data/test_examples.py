@@ -1,3 +1,5 @@
+import pytest
+
 from pimm.config import load_config
 from pimm.datasets.builder import build_dataset
 from pimm.engines.train import build_trainer
@@ -5,6 +7,7 @@ from tests.support import ROOT, rows
 from tests.tasks.language.language import byte_encoder
 
 
+@pytest.mark.slow
 def test_the_digit_questions_are_learnt_from_packed_shards():
     """Three of the example's eight epochs."""
     cfg = load_config(ROOT / "configs/digits/vqa.py", dict(epoch=3, eval_epoch=1, save_path="run", device="cpu"))

@@ -211,6 +211,7 @@ def test_the_sequences_of_a_sample_compute_their_shared_prefix_once():
     assert positions == [8 + 2 + 0 + 6] and model.eval()(batch)["answers"] == 2
 
 
+@pytest.mark.slow
 def test_a_compiled_pretrained_model_is_not_compiled_again_for_each_pack():
     graphs = []
     model = HuggingFaceCausalLM(config=LLAMA | dict(num_hidden_layers=1))

@@ -10,7 +10,9 @@ from pimm.datasets import transform as T
 from pimm.tasks.points.transforms.points import gaussian
 from pimm.utils.errors import ConfigError
 
-POINT_TRANSFORMS = sorted(set(T.__all__) - {"TRANSFORMS", "select_points", "Collect", "Compose", "LogTransform"})
+# The last two need their keys, and are tested with their models.
+OTHERS = {"TRANSFORMS", "select_points", "Collect", "Compose", "LogTransform", "InstanceParser", "MultiViewGenerator"}
+POINT_TRANSFORMS = sorted(set(T.__all__) - OTHERS)
 
 
 def cloud(size=500):
