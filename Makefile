@@ -18,7 +18,7 @@ test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.dev)
 	$(GPU_PYTHON) -m benchmarks.gpu_report
 
 # The core tests on Python 3.10 and torch 2.5.1, with each dependency at its lower bound.
-CORE := tests/engines/test_*.py tests/checkpoint tests/config tests/parallel tests/utils tests/datasets/loading \
+CORE := tests/engines/test_*.py tests/checkpoint tests/config tests/optim tests/evaluation tests/parallel tests/utils tests/datasets/loading \
 	tests/engines/hooks/test_ema.py tests/writers/test_logs.py tests/cli/test_train.py tests/test_golden.py
 test-oldest: .oldest/.installed
 	.oldest/bin/python -m pytest -q -n 2 -m "not slow" $(CORE)

@@ -1,6 +1,6 @@
 """`python -m benchmarks` runs them all, each in a process of its own. `python -m benchmarks NAME [FLAGS]` runs one.
 
-Each runs at a size that ends within about two minutes. Its flags make it larger: see `NAME --help`.
+Each runs at a short size, of a few minutes at most. Its flags make it larger: see `NAME --help`.
 """
 
 import os
@@ -13,10 +13,10 @@ from importlib.metadata import version
 #: Each benchmark, with the flags of its short size.
 SIZES = {
     "segmentation_job": "--steps 3 --rounds 4",
-    "chat_job": "--capacity 256 --steps 2 --rounds 3",
-    "video_job": "--steps 20 --rounds 4",
-    "step": "--steps 1000 --rounds 5",
-    "loader": "--epochs 8 --rounds 5",
+    "chat_job": "--steps 1 --rounds 2",
+    "video_job": "--rounds 2",
+    "step": "--steps 1000 --rounds 3",
+    "loader": "--epochs 8 --rounds 3",
     "startup": "--rounds 3 --no-peers",
     "ranks": "--steps 1000 --rounds 5",
     "checkpoint": "--rounds 7",
@@ -27,7 +27,7 @@ SIZES = {
     "ptv3": "",
     "packing": "",
     "packed_training": "",
-    "fine_tuning": "--jobs lora --capacity 256 --steps 2 --rounds 3 --no-padding",
+    "fine_tuning": "--jobs lora --steps 1 --rounds 2 --no-padding",
     "preferences": "--pairs 5 --capacity 512",
     "quantized": "",
     "shards": "--samples 300",

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -20,6 +21,11 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("PIMM_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.parent / "state"))
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The libraries' objects live to the end, so no later garbage collection need walk them."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

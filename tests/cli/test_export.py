@@ -3,7 +3,6 @@ import os
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from safetensors.torch import load_file
 
@@ -65,7 +64,7 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch, capsys):
 
     torch.save(Net().state_dict(), "weights.pth")
     Path("out.safetensors").write_bytes(b"old")
-    monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
+    monkeypatch.setattr("pimm.evaluation.export.save_file", fill_the_disk)
     assert main(["export", "weights.pth", "out.safetensors", "--overwrite"]) == 2
     assert "No space left" in capsys.readouterr().err
     assert Path("out.safetensors").read_bytes() == b"old" and sorted(os.listdir()) == ["out.safetensors", "weights.pth"]
