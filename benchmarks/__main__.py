@@ -43,8 +43,8 @@ SIZES = {
     "growth": "--steps 20000 --rounds 1",
     "crash": "--kills 10",
 }
-#: These train a model to an accuracy, need a GPU, or draw. They run only by name.
-OTHERS = ("echoing", "digit_samples", "scan_accuracy", "pretraining", "device_steps", "plot")
+#: These train a model to an accuracy, or need a GPU. They run only by name.
+OTHERS = ("echoing", "digit_samples", "scan_accuracy", "pretraining", "device_steps")
 
 
 def main(argv):
