@@ -37,14 +37,13 @@ SIZES = {
     "scans": "",
     "sonata": "--points 5000",
     "instances": "",
-    "language_memory": "--starters chat",
     "diffusion_memory": "--cases wan --context",
     "report": "",
     "growth": "--steps 20000 --rounds 1",
     "crash": "--kills 10",
 }
 #: These train a model to an accuracy, or need a GPU. They run only by name.
-OTHERS = ("echoing", "digit_samples", "scan_accuracy", "pretraining", "device_steps")
+OTHERS = ("echoing", "digit_samples", "scan_accuracy", "pretraining", "device_steps", "starters")
 
 
 def main(argv):

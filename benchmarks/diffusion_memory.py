@@ -16,7 +16,9 @@ from unittest.mock import patch
 STARTERS = Path(__file__).resolve().parents[1] / "pimm/tasks/diffusion/starters"
 T5_XXL = dict(d_model=4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64, feed_forward_proj="gated-gelu")
 CLIP_L = dict(hidden_size=768, intermediate_size=3072, num_hidden_layers=12, num_attention_heads=12)
-CLIP_G = dict(hidden_size=1280, intermediate_size=5120, num_hidden_layers=32, num_attention_heads=20)
+CLIP_G = dict(
+    projection_dim=1280, hidden_size=1280, intermediate_size=5120, num_hidden_layers=32, num_attention_heads=20
+)
 IMAGE_VAE = dict(
     down_block_types=["DownEncoderBlock2D"] * 4,
     up_block_types=["UpDecoderBlock2D"] * 4,
@@ -52,9 +54,9 @@ def sdxl(diffusers, transformers):
     )
     parts = dict(
         text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**CLIP_L)),
-        text_encoder_2=transformers.CLIPTextModel(transformers.CLIPTextConfig(**CLIP_G)),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(transformers.CLIPTextConfig(**CLIP_G)),
         tokenizer_2=None,
-        vae=diffusers.AutoencoderKL(**IMAGE_VAE),
+        vae=diffusers.AutoencoderKL(sample_size=1024, **IMAGE_VAE),
         unet=unet,
         scheduler=diffusers.DDPMScheduler,
     )
@@ -66,7 +68,7 @@ def flux(diffusers, transformers):
         text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**CLIP_L)),
         text_encoder_2=transformers.T5EncoderModel(transformers.T5Config(**T5_XXL)),
         tokenizer_2=None,
-        vae=diffusers.AutoencoderKL(latent_channels=16, **IMAGE_VAE),
+        vae=diffusers.AutoencoderKL(latent_channels=16, shift_factor=0.1159, **IMAGE_VAE),
         transformer=diffusers.FluxTransformer2DModel(guidance_embeds=True),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler,
     )

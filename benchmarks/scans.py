@@ -21,7 +21,7 @@ POINTS_PER_SQUARE_METRE = 8
 GROUND, TREE, BUILDING, POLE = 2, 5, 6, 15
 
 
-def write_town(path, points, seed=0):
+def write_town(path, points, seed=0, instances=False):
     """An aerial scan of plots of 20 m, each with a house, a tree and a pole of random sizes. Poles are under 1%."""
     rng = np.random.default_rng(seed)
     side = (points / POINTS_PER_SQUARE_METRE) ** 0.5
@@ -50,6 +50,9 @@ def write_town(path, points, seed=0):
     scan.classification = np.select(kinds, [BUILDING, POLE, TREE], GROUND)
     for name in ("intensity", "red", "green", "blue"):  # They say nothing of the class.
         scan[name] = rng.integers(5_000, 40_000, points)
+    if instances:
+        scan.add_extra_dim(laspy.ExtraBytesParams("instance", np.int32))
+        scan.instance = np.select(kinds, [3 * plot + 1, 3 * plot + 2, 3 * plot + 3])
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     scan.write(path)
 

@@ -21,6 +21,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("PIMM_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.parent / "state"))
     torch.set_num_threads(1)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 def pytest_collection_finish():

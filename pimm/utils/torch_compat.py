@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -79,12 +79,14 @@ def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 @cache
 def varlen_attn() -> Any:
-    """torch's flash attention over sequences laid end to end, or None where it lacks windows and grouped queries."""
+    """torch's flash attention over sequences laid end to end, or None where it lacks a scale and windows."""
     try:
         function = import_module("torch.nn.attention.varlen").varlen_attn
     except ImportError:
         return None
-    return function if len(accepted(function, scale=0, window_size=0, enable_gqa=0)) == 3 else None
+    if len(accepted(function, scale=None, window_size=None)) < 2:
+        return None
+    return partial(function, **accepted(function, enable_gqa=True))  # torch 2.11 groups queries without being asked.
 
 
 # Optimizers.

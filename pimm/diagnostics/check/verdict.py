@@ -96,7 +96,8 @@ def try_config(path: str, options: Mapping[str, Any], trust_code: bool = False) 
         again = ShortRun(config("second"), rehearses=True)
         saved = find_checkpoint(folder / "first" / "model" / f"step_{min(straight.saved_step, straight.steps)}.pth")
         resumed = ShortRun(config("first", resume=True, weight=str(saved)))
-        problems = again.problems + list(_differences(straight, again, resumed, pick_device(cfg).type == "cpu"))
+        is_exact = pick_device(cfg).type == "cpu" or cfg.deterministic
+        problems = again.problems + list(_differences(straight, again, resumed, is_exact))
         return straight, list(dict.fromkeys(problem for of_rank in comm.all_gather(problems) for problem in of_rank))
 
 

@@ -150,7 +150,6 @@ def _flash(
         max(key_lengths),
         scale=rule.scale,
         window_size=(before, after),
-        enable_gqa=key.shape[1] != query.shape[1],
     )
 
 

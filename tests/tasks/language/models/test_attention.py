@@ -68,8 +68,8 @@ def test_two_streams_equal_their_rule_as_a_mask(und, gen, padding, device, dtype
 def test_the_flash_kernel_is_called_with_the_same_rule(monkeypatch):
     """Stands in for the kernel by its documented meaning, since it exists on CUDA only."""
 
-    def kernel(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
-        assert cu_q.dtype == cu_k.dtype == torch.int32 and enable_gqa
+    def kernel(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size):
+        assert cu_q.dtype == cu_k.dtype == torch.int32
         assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
         mask = segments(cu_q.diff().tolist())[:, None] == segments(cu_k.diff().tolist())
         mask = mask if window_size[1] < 0 else mask.tril(window_size[1])
@@ -80,7 +80,7 @@ def test_the_flash_kernel_is_called_with_the_same_rule(monkeypatch):
         return packed_attention(*und, [5, 6], window=3), *two_stream_attention(und, gen, [5, 6], [2, 4])
 
     expected = results()
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    monkeypatch.setattr("pimm.utils.torch_compat.varlen_attn", lambda: kernel)
     monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
     torch.testing.assert_close(results(), expected)
 
