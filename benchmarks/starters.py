@@ -20,6 +20,7 @@ from benchmarks.harness import note_result
 from pimm import HookBase, cli
 from pimm.config import load_config
 from pimm.engines.train import build_trainer
+from pimm.utils.memory import release_memory
 
 POINTS = ("segmentation", "instances", "pretraining")
 LANGUAGE = ("chat", "preference", "vision-language")
@@ -46,13 +47,15 @@ def write_pipeline(folder, name):
     import diffusers
     import transformers
 
+    torch.set_default_dtype(torch.bfloat16)
     with torch.device("cuda"):
         kind, parts, _ = PIPELINES[name][2](diffusers, transformers)
+    torch.set_default_dtype(torch.float32)
     parts["scheduler"] = parts["scheduler"]()
     for encoder in [part for part in parts if part.startswith("text_encoder")]:
         length = getattr(parts[encoder].config, "max_position_embeddings", 512)
         parts[encoder.replace("text_encoder", "tokenizer")] = transformers.ByT5Tokenizer(model_max_length=length)
-    kind(**parts).to(torch.bfloat16).save_pretrained(folder / "pipeline")
+    kind(**parts).save_pretrained(folder / "pipeline")
     return [f"pretrained={folder}/pipeline"]
 
 
@@ -111,7 +114,7 @@ def main(argv=None):
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
         options = [*prepare(Path(folder), args.name), f"save_path={folder}/run", f"max_iter={args.steps}"]
-        torch.cuda.empty_cache()
+        release_memory()
         torch.cuda.reset_peak_memory_stats()
         started = time.monotonic()
         cfg = load_config(f"{folder}/job/config.py", [*options, *args.options])

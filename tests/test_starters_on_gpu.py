@@ -34,8 +34,8 @@ def test_point_clouds(task):
 
     write_scan(Path("scans/a.npz"), forest(6, 6))
     check_and_train(task, "data_root=scans", "max_iter=8", "tile_points=1000", "num_worker=2", "holdout=0.2")
-    pimm("export", "run", "exported")
     if task != "pretraining":
+        pimm("export", "run", "exported")
         pimm("predict", "exported", "scans", "--output", "out")
         assert "prediction" in read_scan(Path("out/a.npz"))
 

@@ -5,8 +5,6 @@ import laspy
 import numpy as np
 import pandas
 import plyfile
-import pye57
-import pypcd4
 import pyproj
 
 #: The formats whose copy keeps the format.
@@ -71,6 +69,8 @@ def write_scan(path, columns, **options):
         with open(path, "wb") as file:
             np.savez(file, **columns)
     elif suffix == ".pcd":
+        import pypcd4
+
         types = [values.dtype.type for values in columns.values()]
         pypcd4.PointCloud.from_points(list(columns.values()), list(columns), types).save(path, **options)
     elif suffix == ".csv":
@@ -83,6 +83,8 @@ def write_scan(path, columns, **options):
 
 def write_e57(path, columns):
     """Two stations with half of the points each. The second is turned by a right angle."""
+    import pye57
+
     coord = stacked(columns) - ORIGIN
     half = len(coord) // 2
     turned = coord[half:, [1, 0, 2]] * (1, -1, 1)
@@ -107,6 +109,8 @@ def read_scan(path):
     if suffix == ".npz":
         return dict(np.load(path))
     if suffix == ".pcd":
+        import pypcd4
+
         table = pypcd4.PointCloud.from_path(path).pc_data
         return {name: table[name] for name in table.dtype.names}
     if suffix == ".csv":
