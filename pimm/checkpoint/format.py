@@ -105,6 +105,11 @@ def decode(value: Any, shards: Mapping[str, Any] | None = None) -> Any:
         for key, child in value.items():
             value[key] = decode(child, shards)
         return value
+    return _decode_marked(kind, value, shards)
+
+
+def _decode_marked(kind: str, value: dict[str, Any], shards: Mapping[str, Any] | None) -> Any:
+    """A value of a type that safe loading does not know, from the dict that stands for it."""
     if kind == "shard":
         return (shards or {}).get(value["key"])
     if kind == "unsigned":

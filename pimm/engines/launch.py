@@ -43,10 +43,7 @@ def launch(
     there. Under `torchrun` or `srun` the ranks exist already. Raises `SystemExit` if one does not finish.
     With `restarts`, the ranks of one machine are started again whenever one of them asks for that.
     """
-    if num_gpus_per_machine < 1 or num_machines < 1:
-        raise ConfigError(f"--num-gpus {num_gpus_per_machine} and --num-machines {num_machines} must be at least 1.")
-    if not 0 <= machine_rank < num_machines:
-        raise ConfigError(f"--machine-rank {machine_rank} must be from 0 to {num_machines - 1}. See --num-machines.")
+    _check_counts(num_gpus_per_machine, num_machines, machine_rank)
     if dist_url == "auto" and "RANK" not in os.environ and (task := slurm_task()):
         if task.ranks == task.machines and num_gpus_per_machine > 1:  # Each task launches its machine's ranks.
             machine_rank = task.machine_rank
@@ -67,6 +64,13 @@ def launch(
         status = _with_restarts(run_ranks) if restarts and num_machines == 1 else run_ranks(None)
         if status:
             raise SystemExit(status)
+
+
+def _check_counts(gpus: int, machines: int, machine_rank: int) -> None:
+    if gpus < 1 or machines < 1:
+        raise ConfigError(f"--num-gpus {gpus} and --num-machines {machines} must be at least 1.")
+    if not 0 <= machine_rank < machines:
+        raise ConfigError(f"--machine-rank {machine_rank} must be from 0 to {machines - 1}. See --num-machines.")
 
 
 def _with_restarts(run_ranks: Callable[[Path], int]) -> int:

@@ -1,5 +1,6 @@
 """Averages rows over the ranks with one dense all-reduce, whose size does not grow with their number."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,9 @@ import torch
 
 from pimm.utils import comm
 from pimm.utils.events import to_numbers
+
+#: A row's index and a tag.
+Place = tuple[int, str]
 
 
 class RowReducer:
@@ -18,34 +22,37 @@ class RowReducer:
     def reduce(self, rows: list[dict[str, Any]], alone: bool = False) -> list[dict[str, Any]]:
         """From each tag's (value, weight), its mean over the ranks that logged it, as a Python number."""
         places = [(index, tag) for index, row in enumerate(rows) for tag in row]
-        numbers = to_numbers([number for row in rows for pair in row.values() for number in pair])
+        pairs = chain.from_iterable(row.values() for row in rows)
+        numbers = to_numbers(list(chain.from_iterable(pairs)))
         values = numbers[::2]
         weights = numbers[1::2]
-        reduced: list[dict[str, Any]] = [{} for _ in rows]
         if alone or comm.get_world_size() == 1:
-            for (index, tag), value, weight in zip(places, values, weights, strict=True):
-                if weight:
-                    reduced[index][tag] = value
-            return reduced
+            means = [(place, value) for place, value, weight in zip(places, values, weights, strict=True) if weight]
+        else:
+            means = self._means_over_ranks(len(rows), places, np.array(values, float), np.array(weights, float))
+        reduced: list[dict[str, Any]] = [{} for _ in rows]
+        for (index, tag), mean in means:
+            reduced[index][tag] = mean
+        return reduced
+
+    def _means_over_ranks(
+        self, rows: int, places: list[Place], values: np.ndarray, weights: np.ndarray
+    ) -> list[tuple[Place, float]]:
         self._agree_on_columns(list(dict.fromkeys(tag for _, tag in places)))
-        table = np.zeros((4, len(rows), len(self._columns)))
-        if places:
-            at = ([index for index, _ in places], [self._columns[tag] for _, tag in places])
-            value = np.array(values, dtype=float)
-            weight = np.array(weights, dtype=float)
-            value[weight == 0] = 0  # A value that counts for nothing may well be NaN.
-            for layer, entries in zip(table, (value * weight, weight, value, weight > 0), strict=True):
-                layer[at] = entries
+        values[weights == 0] = 0  # A value that counts for nothing may well be NaN.
+        indices = [index for index, _ in places]
+        columns = [self._columns[tag] for _, tag in places]
+        table = np.zeros((4, rows, len(self._columns)))
+        table[:, indices, columns] = values * weights, weights, values, weights > 0
+
         weighted_sums, weight_sums, plain_sums, rank_counts = _summed(table)
-        tags = list(self._columns)
         present = weight_sums.nonzero()
         means = weighted_sums[present] / weight_sums[present]
         plain_means = plain_sums[present] / rank_counts[present]
         # Where the weights change nothing but the rounding, as when all ranks agree, keep the exact value.
         means = np.where(np.isclose(means, plain_means, rtol=1e-14, atol=0), plain_means, means)
-        for index, column, mean in zip(*present, means.tolist(), strict=True):
-            reduced[index][tags[column]] = mean
-        return reduced
+        tags = list(self._columns)
+        return [((index, tags[column]), mean) for index, column, mean in zip(*present, means.tolist(), strict=True)]
 
     def _agree_on_columns(self, tags: list[str]) -> None:
         """Rank by rank, but only while some rank knows a tag that the others do not: usually once in a run."""

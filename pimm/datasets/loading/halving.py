@@ -57,8 +57,8 @@ def _offsets(data: Any) -> dict[str, list[int]]:
 def _cut(value: Any, cuts: dict[int, int]) -> tuple[Any, Any]:
     """`cuts` gives, for each length that a value may have, where it is cut."""
     if type(value) is dict:
-        pairs = {key: _cut(child, cuts) for key, child in value.items()}
-        return {key: pair[0] for key, pair in pairs.items()}, {key: pair[1] for key, pair in pairs.items()}
+        first, second = _cut(tuple(value.values()), cuts)
+        return dict(zip(value, first, strict=True)), dict(zip(value, second, strict=True))
     if type(value) is tuple:
         halves = [_cut(child, cuts) for child in value]
         return tuple(half[0] for half in halves), tuple(half[1] for half in halves)

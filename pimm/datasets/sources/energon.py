@@ -110,10 +110,17 @@ def _run_script(file: str, version: int) -> dict[str, Any]:
     return runpy.run_path(file)
 
 
+def _info_file(leaf: Leaf) -> AnyPath:
+    """Energon writes JSON, and its earlier releases wrote YAML."""
+    as_json = leaf.path / ".nv-meta" / ".info.json"
+    as_yaml = leaf.path / ".nv-meta" / ".info.yaml"
+    if not as_json.exists() and as_yaml.exists():
+        return as_yaml
+    return as_json
+
+
 def _parts(leaf: Leaf, builder: SampleBuilder) -> list[ShardPart]:
-    meta = leaf.path / ".nv-meta"
-    choices = [meta / ".info.json", meta / ".info.yaml"]
-    info = next((choice for choice in choices if choice.exists()), choices[0])
+    info = _info_file(leaf)
     counts = entry_of(read_mapping(info), "shard_counts", dict, info)
     names, excluded = _split(leaf)
     with_exclusions = {name[:at] for name in excluded for at, character in enumerate(name) if character == "/"}

@@ -84,15 +84,21 @@ def _walk(node: Any, leaf: Leaf, file: AnyPath, parents: tuple[AnyPath, ...]) ->
     return _walk_blend(node, kind, leaf, file, parents)
 
 
+def _check_blend(entries: list[Any], name: str, leaf: Leaf, file: AnyPath) -> None:
+    """`name` is what the blend goes by: "weight" or "repetitions"."""
+    other = "weight" if name == "repetitions" else "repetitions"
+    keys = {key for entry in entries if isinstance(entry, dict) for key in entry}
+    if getattr(leaf, other) is not None or other in keys:
+        raise ConfigError(f"{file} mixes weights with repetitions. Use blend or blend_epochized throughout.")
+    if keys.intersection(_BLENDS):
+        raise ConfigError(f"{file}: a blend within a blend needs a file of its own, named by path.")
+
+
 def _walk_blend(node: dict[str, Any], kind: str, leaf: Leaf, file: AnyPath, parents: tuple[AnyPath, ...]) -> list[Leaf]:
     """The leaves of the blend `node[kind]`. Weights are normalised at each level, and repetitions multiply."""
     name = "repetitions" if kind == "blend_epochized" else "weight"
-    other = "weight" if kind == "blend_epochized" else "repetitions"
     entries = entry_of(node, kind, list, file)
-    if getattr(leaf, other) is not None or any(isinstance(entry, dict) and other in entry for entry in entries):
-        raise ConfigError(f"{file} mixes weights with repetitions. Use blend or blend_epochized throughout.")
-    if any(isinstance(entry, dict) and entry.keys() & _BLENDS for entry in entries):
-        raise ConfigError(f"{file}: a blend within a blend needs a file of its own, named by path.")
+    _check_blend(entries, name, leaf, file)
     shares = [_share(entry, name, file) for entry in entries]
     if not any(shares):
         raise ConfigError(f"{file}: {kind} needs an entry whose {name} is above 0.")

@@ -79,16 +79,20 @@ def _check_match(cfg: Config, module: nn.Module, state: Mapping[str, Any], is_re
     matches_little = len(loaded) < _LEAST_SHARE * min(len(keys), len(state))
     if not matches_little and (is_rewritten or gain <= len(loaded)):
         return
-    remedy = "CheckpointLoader's keywords and replacement can rewrite them."
-    if gain:
-        remedy = (
-            f"With the prefix {saved_prefix!r} read as {live_prefix!r}, {gain} more would: add "
-            f"dict(type='CheckpointLoader', keywords='module.{saved_prefix}', replacement='module.{live_prefix}') "
-            "to hooks."
-        )
+    remedy = _rewriting_advice(saved_prefix, live_prefix, gain)
     counts = describe(LoadReport(loaded, missing, unexpected))
     amount = f"Only {some(loaded)}" if loaded else "No key"
     raise ConfigError(f"{amount} of weight={str(cfg.weight)!r} matches the model. {remedy}\n{counts}")
+
+
+def _rewriting_advice(saved_prefix: str, live_prefix: str, gain: int) -> str:
+    if not gain:
+        return "CheckpointLoader's keywords and replacement can rewrite them."
+    return (
+        f"With the prefix {saved_prefix!r} read as {live_prefix!r}, {gain} more would: add "
+        f"dict(type='CheckpointLoader', keywords='module.{saved_prefix}', replacement='module.{live_prefix}') "
+        "to hooks."
+    )
 
 
 def _best_rewriting(unexpected: list[str], missing: list[str]) -> tuple[str, str, int]:

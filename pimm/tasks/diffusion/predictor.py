@@ -157,6 +157,18 @@ class DiffusionPredictor(Predictor):
         check_prompts([prompt], self.model)
         if prompt.image is None and self.rules.needs_first_frame:
             raise ConfigError("This model continues a first frame. Give a CSV file with the columns prompt and image.")
+        shape = self._completed_shape(frames, height, width)
+        if problem := self.rules.problem_with(*shape):
+            raise ConfigError(f"This model {problem}")
+        if prompt.image is None:
+            return shape
+        if shape.frames == 1:
+            raise ConfigError(f"The first frame {prompt.image} needs --frames above 1.")
+        if height or width:
+            return shape
+        return self._bucket_of(prompt.image, shape)
+
+    def _completed_shape(self, frames: int | None, height: int | None, width: int | None) -> ClipShape:
         usual_height, usual_width = stated(self.model, "get_video_height_width") or (None, None)
         sizes: dict[str, Any] = {
             "frames": frames or self._trained_clip.get("frames") or stated_frames(self.model),
@@ -165,19 +177,15 @@ class DiffusionPredictor(Predictor):
         }
         if missing := [f"--{name}" for name, size in sizes.items() if size is None]:
             raise ConfigError(f"Neither the run nor the model states a size. Give {' and '.join(missing)}.")
-        shape = ClipShape(**sizes)
-        if problem := self.rules.problem_with(*shape):
-            raise ConfigError(f"This model {problem}")
-        if prompt.image is None:
+        return ClipShape(**sizes)
+
+    def _bucket_of(self, first_frame: str, shape: ClipShape) -> ClipShape:
+        """`shape` with the sides that the run would have given this picture."""
+        if not self._trained_clip.get("buckets"):
             return shape
-        if shape.frames == 1:
-            raise ConfigError(f"The first frame {prompt.image} needs --frames above 1.")
-        if height or width or not self._trained_clip.get("buckets"):
-            return shape
-        size = read_picture_size(LooseFile(prompt.image))
-        bucket = Buckets(self._trained_clip["buckets"], shape, self.rules).shape_for(
-            shape.frames, size.height, size.width
-        )
+        size = read_picture_size(LooseFile(first_frame))
+        buckets = Buckets(self._trained_clip["buckets"], shape, self.rules)
+        bucket = buckets.shape_for(shape.frames, size.height, size.width)
         return (bucket or shape)._replace(frames=shape.frames)
 
     def _generate(

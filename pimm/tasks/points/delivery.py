@@ -121,19 +121,25 @@ def _plan(inputs: Sequence[AnyPath], output: OutputFolder, options: Options) -> 
     jobs = list(dict.fromkeys(job for path in inputs for job in _jobs_of(path)))
     if twice := [name for name, count in Counter(job.name for job in jobs).items() if count > 1]:
         raise ConfigError(f"Several files are named {twice[0]!r}, and would replace each other in {output.folder}.")
-    waiting = []
-    for job in jobs:
-        names = [job.name, job.preview_name] if options.preview else [job.name]
-        for name in names:
-            output.check(name, job.source)
-        if not all(output.is_finished(name, job.source) for name in names):
-            waiting.append(job)
+    waiting = [job for job in jobs if _is_waiting(job, output, options)]
     if len(waiting) < len(jobs):
         show(f"{len(jobs) - len(waiting)} of {len(jobs)} files are finished already, and are skipped.")
+    return _shared_out(waiting)
 
+
+def _is_waiting(job: _Job, output: OutputFolder, options: Options) -> bool:
+    """Whether an output of `job` is yet to be written. Raises if another file is in its way."""
+    names = [job.name, job.preview_name] if options.preview else [job.name]
+    for name in names:
+        output.check(name, job.source)
+    return not all(output.is_finished(name, job.source) for name in names)
+
+
+def _shared_out(jobs: list[_Job]) -> list[list[_Job]]:
+    """Each rank's jobs. The largest file that is left goes to the rank with the fewest bytes."""
     shares: list[list[_Job]] = [[] for _ in range(comm.get_world_size())]
     loads = [0] * len(shares)
-    for job in sorted(waiting, key=lambda job: -file_size(job.source)):
+    for job in sorted(jobs, key=lambda job: -file_size(job.source)):
         rank = loads.index(min(loads))
         shares[rank].append(job)
         loads[rank] += file_size(job.source) + 1

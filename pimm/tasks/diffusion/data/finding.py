@@ -120,20 +120,43 @@ class FileFinder:
 def _merged(media: list[str], captioned: dict[str, LooseFile], listed: list[LooseFile]) -> list[LooseFile]:
     """A caption file comes before a table's row. A table also says which of the other files in its folder count."""
     if not listed:
-        return [captioned.get(name) or LooseFile(name) for name in media]
-    spelled = {_normal(name): name for name in media}
-    listed = [item._replace(name=spelled.get(_normal(item.name), item.name)) for item in listed]
-    names = {item.name for item in listed}
-    folders = tuple({os.path.dirname(item.text_file or item.name) + "/" for item in listed})
-    others = [name for name in media if name not in names]
-    unlisted = {name for name in others if name not in captioned and name.startswith(folders)}
-    if unlisted:
-        logger.warning(f"{len(unlisted)} files are not in the table and are left out: {some(sorted(unlisted))}.")
-    if both := sorted(names & captioned.keys()):
+        return _with_captions(media, captioned)
+    listed = _spelled_as_found(listed, media)
+    both = sorted(captioned.keys() & {item.name for item in listed})
+    if both:
         logger.info(f"{len(both)} files of the table also have a caption file, which is taken: {some(both)}.")
     items = [captioned.get(item.name, item) for item in listed]
-    items += [captioned.get(name) or LooseFile(name) for name in others if name not in unlisted]
-    return sorted(items, key=lambda item: item.name) if captioned else items
+    items += _with_captions(_beyond_the_table(media, captioned, listed), captioned)
+    if captioned:
+        items.sort(key=lambda item: item.name)
+    return items
+
+
+def _with_captions(names: list[str], captioned: dict[str, LooseFile]) -> list[LooseFile]:
+    return [captioned.get(name) or LooseFile(name) for name in names]
+
+
+def _spelled_as_found(listed: list[LooseFile], media: list[str]) -> list[LooseFile]:
+    spellings = {_normal(name): name for name in media}
+    return [item._replace(name=spellings.get(_normal(item.name), item.name)) for item in listed]
+
+
+def _beyond_the_table(media: list[str], captioned: dict[str, LooseFile], listed: list[LooseFile]) -> list[str]:
+    """The files that count though no row names them: those with a caption file, and those in other folders."""
+    names = {item.name for item in listed}
+    folders = tuple({os.path.dirname(item.text_file or item.name) + "/" for item in listed})
+    kept = []
+    left_out = []
+    for name in media:
+        if name in names:
+            continue
+        if name in captioned or not name.startswith(folders):
+            kept.append(name)
+        else:
+            left_out.append(name)
+    if left_out:
+        logger.warning(f"{len(left_out)} files are not in the table and are left out: {some(sorted(left_out))}.")
+    return kept
 
 
 def _refuse_rival_tables(listed: list[LooseFile]) -> None:
@@ -149,13 +172,22 @@ def _caption_files(media: list[str], files: list[str]) -> dict[str, LooseFile]:
     texts: dict[str, str] = {}
     for suffix in reversed(CAPTION_SUFFIXES):
         texts |= {_stem(name): name for name in files if name.lower().endswith(suffix)}
-    beside = {name: texts.get(_normal(name)) or texts.get(_stem(name)) for name in media}
+    elsewhere = _captions_kept_apart(media, texts)
+    captioned = {}
+    for name in media:
+        beside = texts.get(_normal(name)) or texts.get(_stem(name))
+        text_file = beside or elsewhere.get(os.path.basename(_stem(name)))
+        if text_file:
+            captioned[name] = LooseFile(name, text_file=text_file)
+    return captioned
+
+
+def _captions_kept_apart(media: list[str], texts: dict[str, str]) -> dict[str, str]:
+    """By their bare names, the caption files in folders without media that match exactly one file."""
     media_folders = set(map(os.path.dirname, media))
     apart = [stem for stem in texts if os.path.dirname(stem) not in media_folders]
-    uses = Counter(os.path.basename(stem) for stem in [*apart, *map(_stem, media)])
-    elsewhere = {os.path.basename(stem): texts[stem] for stem in apart if uses[os.path.basename(stem)] == 2}
-    found = {name: beside[name] or elsewhere.get(os.path.basename(_stem(name))) for name in media}
-    return {name: LooseFile(name, text_file=text_file) for name, text_file in found.items() if text_file}
+    uses = Counter(map(os.path.basename, [*apart, *map(_stem, media)]))
+    return {os.path.basename(stem): texts[stem] for stem in apart if uses[os.path.basename(stem)] == 2}
 
 
 def _with_caption_beside(item: LooseFile) -> LooseFile:

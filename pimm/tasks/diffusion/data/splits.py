@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pimm.datasets.loading.order import permutation
 from pimm.tasks.diffusion.data.items import Item, ShardMembers
@@ -30,20 +30,34 @@ def numbers_in_split(items: Sequence[Item], root: str, split: str | None, holdou
         return range(len(items))
     folders = _by_folder(items, root)
     if split is None:
-        if len(folders.keys() - {None}) > 1:
-            names = " and ".join(f"{name}/" for name in folders if name)
-            raise ConfigError(f"{root} has {names}. Set split='train' or 'val', or 'all' to read them together.")
+        _check_one_split(folders, root)
         return range(len(items))
-    if folders.get("test") and split == "train":
-        logger.info(f"The {len(folders['test'])} files in {root}/test are left out.")
     training = sorted(folders.get("train", []) + folders.get(None, []))
+    if split == "val":
+        return folders["val"] if "val" in folders else _held_out_files(items, training, root, holdout)
+    if folders.get("test"):
+        logger.info(f"The {len(folders['test'])} files in {root}/test are left out.")
     if "val" in folders:
-        return training if split == "train" else folders["val"]
+        return training
     held_out = _held_out(items, training, root, holdout)
-    if split == "val" and held_out and not isinstance(items, ShardMembers):
-        files = [os.path.relpath(items[number].name, root) for number in sorted(held_out)]
+    return [number for number in training if number not in held_out]
+
+
+def _check_one_split(folders: Collection[str | None], root: str) -> None:
+    names = [f"{name}/" for name in folders if name]
+    if len(names) > 1:
+        raise ConfigError(
+            f"{root} has {' and '.join(names)}. Set split='train' or 'val', or 'all' to read them together."
+        )
+
+
+def _held_out_files(items: Sequence[Item], training: list[int], root: str, holdout: float) -> list[int]:
+    """The places of the held-out files, which the log names."""
+    held_out = sorted(_held_out(items, training, root, holdout))
+    if held_out and not isinstance(items, ShardMembers):
+        files = [os.path.relpath(items[number].name, root) for number in held_out]
         logger.info(f"Held out for validation: {some(files, 5)}.")
-    return [number for number in training if (number in held_out) == (split == "val")]
+    return held_out
 
 
 def _by_folder(items: Sequence[Item], root: str) -> dict[str | None, list[int]]:

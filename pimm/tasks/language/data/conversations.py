@@ -74,14 +74,7 @@ class JsonConversations(Source):
         self.limits = Limits.from_config(limits)
         has_config = isinstance(self.encoder, MultiModalTaskEncoder)
         self.image_token = (self.encoder.sample_config.image_token if has_config else ImageToken()).token_str
-        self.files: list[Records] = []
-        for entry in path if isinstance(path, list | tuple) and path else [path]:
-            if names_a_dataset(entry, EXTENSIONS):
-                self.files.append(DatasetRecords(entry, split, subset, revision))
-            else:
-                self.files += map(self._open, find_files(entry, EXTENSIONS, "path"))
-        if (split or subset or revision) and not any(isinstance(file, DatasetRecords) for file in self.files):
-            raise ConfigError(f"split, subset and revision are for Hugging Face datasets, but path={path!r} is files.")
+        self.files = self._open_all(path, split, subset, revision)
         self.set_parts([len(file) for file in self.files])
         if empty := [file.path for file in self.files if not len(file)]:
             logger.warning(f"{len(empty)} of {len(self.files)} files hold no record. The first is {empty[0]}.")
@@ -130,23 +123,43 @@ class JsonConversations(Source):
     def source_files(self) -> list[str]:
         return [file.path for file in self.files]
 
+    def _open_all(self, path: Paths, split: str | None, subset: str | None, revision: str | None) -> list[Records]:
+        entries = path if isinstance(path, list | tuple) and path else [path]
+        files: list[Records] = []
+        has_dataset = False
+        for entry in entries:
+            if names_a_dataset(entry, EXTENSIONS):
+                files.append(DatasetRecords(entry, split, subset, revision))
+                has_dataset = True
+            else:
+                files += map(self._open, find_files(entry, EXTENSIONS, "path"))
+        if (split or subset or revision) and not has_dataset:
+            raise ConfigError(f"split, subset and revision are for Hugging Face datasets, but path={path!r} is files.")
+        return files
+
     def bind_run(self, cfg: Config, model: nn.Module | None) -> None:
         """Find the records that the chat template cannot write, before the first step.
 
         Packing does that for the data that it measures. Remote files are not read through for it.
         """
-        is_training = all(cfg.data.train.get(key) in (value, value or False) for key, value in self._arguments.items())
-        has_template = isinstance(self.encoder, MultiModalTaskEncoder) and self.encoder.chat.has_template
+        is_training = self._is_described_by(cfg.data.train)
         is_measured = is_training and cfg.data.get("packing") is not None
-        if model is None or is_measured or not has_template or not len(self):
-            return
-        if any(map(fs.is_url, [*self.source_files(), self.image_folder or ""])):
+        if model is None or is_measured or not self._can_try_template():
             return
         bad = find_bad_samples(self, self.encoder, cfg.data.get("max_bad_samples", 0))
         if len(bad) and not is_training:  # Training counts its bad samples as it meets them.
             names = some([self.sample_id(index) for index in bad])
             logger.warning(f"{len(bad)} held-out records cannot be used, and are left out: {names}.")
             self._chosen = np.delete(np.arange(len(self)) if self._chosen is None else self._chosen, bad)
+
+    def _is_described_by(self, settings: Mapping[str, Any]) -> bool:
+        return all(settings.get(key) in (value, value or False) for key, value in self._arguments.items())
+
+    def _can_try_template(self) -> bool:
+        if not isinstance(self.encoder, MultiModalTaskEncoder) or not self.encoder.chat.has_template:
+            return False
+        is_remote = any(map(fs.is_url, [*self.source_files(), self.image_folder or ""]))
+        return len(self) > 0 and not is_remote
 
     def remote_spans(self, index: int) -> list[fs.Span]:
         """The record's bytes and, once those are here to name them, its images."""

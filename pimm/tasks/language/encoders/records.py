@@ -34,25 +34,37 @@ def parse_record(record: object, key: str, image_token: str, load_image: LoadIma
         return _parse_preference(record, key, image_token, load_image)
 
     turns = _chat_turns(record)
-    prompt = record.get("prompt")
-    completion = record.get("completion")
-    is_completion = not turns and prompt is not None and completion is not None
-    if turns or is_completion:
+    if turns:
         _refuse_bad_answer(record)
-    if is_completion and _is_plain_text(record, prompt, completion):
-        return CompletionSample(__key__=key, prompt=record["prompt"], completion=record["completion"])
-    if is_completion:
-        context = [{**turn, "weight": 0} for turn in _as_turns(prompt, "user")]
-        turns = context + _as_turns(completion, "assistant")
-    if not turns and isinstance(record.get("text"), str) and not _listed_images(record):
+    elif record.get("prompt") is not None and record.get("completion") is not None:
+        return _parse_completion(record, key, image_token, load_image)
+    elif isinstance(record.get("text"), str) and not _listed_images(record):
         return TextSample(__key__=key, text=record["text"])
     if not turns or not isinstance(turns, list):
-        found = ", ".join(f"{name} ({type(value).__name__})" for name, value in record.items()) or "nothing"
-        raise ValueError(
-            "a record needs a list of messages or conversations, prompt and completion, instruction and output, "
-            f"chosen and rejected, or text alone. It has {found}"
-        )
+        raise _unknown_form(record)
     return _parse_chat(record, turns, key, image_token, load_image)
+
+
+def _parse_completion(record: Mapping[str, Any], key: str, image_token: str, load_image: LoadImage) -> Sample:
+    """A prompt and its completion, each of them text or turns. Only the completion is trained on."""
+    _refuse_bad_answer(record)
+    prompt = record["prompt"]
+    completion = record["completion"]
+    if _is_plain_text(record, prompt, completion):
+        return CompletionSample(__key__=key, prompt=prompt, completion=completion)
+    context = [{**turn, "weight": 0} for turn in _as_turns(prompt, "user")]
+    turns = context + _as_turns(completion, "assistant")
+    if not turns:
+        raise _unknown_form(record)
+    return _parse_chat(record, turns, key, image_token, load_image)
+
+
+def _unknown_form(record: Mapping[str, Any]) -> ValueError:
+    found = ", ".join(f"{name} ({type(value).__name__})" for name, value in record.items())
+    return ValueError(
+        "a record needs a list of messages or conversations, prompt and completion, instruction and output, "
+        f"chosen and rejected, or text alone. It has {found or 'nothing'}"
+    )
 
 
 def with_empty_answer(record: object) -> object:

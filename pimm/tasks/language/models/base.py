@@ -145,10 +145,7 @@ class TransformersModel(FineTunedModel):
         trained = model
         if lora is not None:
             settings = lora if adapter is None else network.continued_settings(adapter, lora)
-            if self.quantize is not None:
-                network.quantize_base(model, self.quantize, settings)
-                kept = {id(parameter) for parameter in model.parameters()}
-                reloadable[:] = [parameter for parameter in reloadable if id(parameter) in kept]
+            self._quantize_base(model, settings, reloadable)
             trained = network.adapt(model, settings, adapter, vocabulary.new_tokens, frozen)
         freeze_parameters(model, frozen)
         if self.vocabulary_size > base_rows and not _trains(model.get_input_embeddings()):
@@ -156,6 +153,13 @@ class TransformersModel(FineTunedModel):
                 f"freeze={frozen} keeps the embeddings as they are, so the added tokens cannot be learnt."
             )
         return trained
+
+    def _quantize_base(self, model: Any, lora: Mapping[str, Any], reloadable: list[nn.Parameter]) -> None:
+        """The weights that quantized layers replace also leave `reloadable`."""
+        if self.quantize is not None:
+            network.quantize_base(model, self.quantize, lora)
+            kept = set(map(id, model.parameters()))
+            reloadable[:] = [parameter for parameter in reloadable if id(parameter) in kept]
 
     def _plan_vocabulary(self, model: Any, encoder: Any) -> VocabularyPlan:
         # The optimizer state of a run from before records has no place for more rows.

@@ -107,14 +107,7 @@ class ScanReader:
                 "Give unit='degree', or the unit that it has"
             )
         if frame is not None:
-            unit = 1.0 if self.to_metres else None
-            if self.record is not None:
-                unit = self.record.unit
-            coord = converted(coord, frame, unit)
-            if frame.geographic is not None:
-                notes.append("projected from degrees")
-            elif self.record is not None and coord is not arrays["coord"]:
-                notes.append(f"converted to {unit_name(self.record.unit)}")
+            coord = self._in_wanted_unit(coord, frame, notes)
         is_finite = np.asarray(np.isfinite(coord).all(axis=1))
         if not is_finite.any():
             raise ValueError("all its coordinates are NaN or infinite")
@@ -123,6 +116,17 @@ class ScanReader:
             notes.append(f"{_points((~is_finite).sum())} without coordinates")
         arrays["coord"] = coord
         return is_finite
+
+    def _in_wanted_unit(self, coord: np.ndarray, frame: Frame, notes: list[str]) -> np.ndarray:
+        unit = 1.0 if self.to_metres else None
+        if self.record is not None:
+            unit = self.record.unit
+        result = converted(coord, frame, unit)
+        if frame.geographic is not None:
+            notes.append("projected from degrees")
+        elif self.record is not None and result is not coord:
+            notes.append(f"converted to {unit_name(self.record.unit)}")
+        return result
 
     def _match_features(self, scan: Scan, record: Record, file: CloudFile) -> None:
         for key, width in record.features.items():

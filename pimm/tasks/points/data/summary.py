@@ -106,28 +106,33 @@ def require_key(key: str, files: Mapping[str, AnyPath], summaries: Mapping[str, 
 
 def record_of(summaries: Sequence[Summary]) -> Record:
     """The record of a run that trains on these files. Those that state no unit are taken to share the others'."""
-    features = {"coord": 3}
-    for summary in summaries:
-        features |= {key: width for key, width in summary.features.items() if key not in features}
-    features = dict(sorted(features.items(), key=lambda item: _rank(item[0])))
-    optional = [key for key in features if any(key not in summary.features for summary in summaries)]
-
+    features = {}
     ranges = {}
-    for key in features.keys() - _FIXED_SCALE:
-        sized = [(summary.ranges[key], summary.size) for summary in summaries if key in summary.ranges]
-        ranges[key] = _common_range(key, [pair for pair in sized if len(pair[0][0]) == features[key]])
-    # A further feature tells the model nothing if it is the same everywhere.
-    constant = [key for key, (low, high) in ranges.items() if low == high]
-
+    for key, width in _feature_widths(summaries).items():
+        if key not in _FIXED_SCALE:
+            low, high = _common_range(key, width, summaries)
+            if low == high:  # It tells the model nothing.
+                continue
+            ranges[key] = [low, high]
+        features[key] = width
+    optional = [key for key in features if any(key not in summary.features for summary in summaries)]
     unit = _common_unit(summaries)
+    spacing = _common_spacing(summaries, unit)
+    return Record(features=features, ranges=ranges, optional=optional, unit=unit, spacing=spacing)
+
+
+def _feature_widths(summaries: Sequence[Summary]) -> dict[str, int]:
+    """Each feature's number of columns in the first file that has it. The usual features come first."""
+    widths = {"coord": 3}
+    for summary in summaries:
+        for key, width in summary.features.items():
+            widths.setdefault(key, width)
+    return {key: widths[key] for key in sorted(widths, key=_rank)}
+
+
+def _common_spacing(summaries: Sequence[Summary], unit: float) -> float:
     spacings = [summary.in_unit(unit).spacing for summary in summaries if summary.spacing]
-    return Record(
-        features={key: width for key, width in features.items() if key not in constant},
-        ranges={key: ranges[key] for key in features if key in ranges and key not in constant},
-        optional=[key for key in optional if key not in constant],
-        unit=unit,
-        spacing=float(np.median(spacings)) if spacings else 0.0,
-    )
+    return float(np.median(spacings)) if spacings else 0.0
 
 
 def _common_unit(summaries: Sequence[Summary]) -> float:
@@ -141,12 +146,13 @@ def _rank(key: str) -> int:
     return USUAL_KEYS.index(key) if key in USUAL_KEYS else len(USUAL_KEYS)
 
 
-def _common_range(key: str, sized_ranges: list[tuple[Range, int]]) -> Range:
+def _common_range(key: str, width: int, summaries: Sequence[Summary]) -> Range:
     """For intensity the typical file's, since files from other sensors are scaled to it. Otherwise all files'."""
-    ends = np.array([ends for ends, _ in sized_ranges])  # (files, 2, columns)
+    holders = [summary for summary in summaries if summary.features.get(key) == width]
+    ends = np.array([summary.ranges[key] for summary in holders])  # (files, 2, columns)
     if key == "strength":
         spans = (ends[:, 1] - ends[:, 0]).sum(axis=1)
-        return ends[_weighted_median(spans.tolist(), [size for _, size in sized_ranges])].tolist()
+        return ends[_weighted_median(spans.tolist(), [summary.size for summary in holders])].tolist()
     return [ends[:, 0].min(axis=0).tolist(), ends[:, 1].max(axis=0).tolist()]
 
 
@@ -161,14 +167,8 @@ def _summarize(file: CloudFile, scan: Scan) -> Summary:
     coord = scan.cloud["coord"]
     labels = scan.cloud.get("segment")
     codes = None if labels is None else np.unique(labels[scan.rows])
-    blocks = []
-    if len(scan.rows):
-        halvings = int(np.clip(np.log2(len(scan.rows) / _FEWEST_BLOCK_POINTS), 0, _MOST_HALVINGS))
-        blocks = halve(coord, scan.rows, halvings)
+    blocks = _blocks(scan)
     boxes = [bounding_box(coord, rows) for rows in blocks]
-    counts = [[len(rows)] for rows in blocks]
-    if labels is not None and codes is not None:
-        counts = [np.bincount(np.searchsorted(codes, labels[rows]), minlength=len(codes)).tolist() for rows in blocks]
 
     spacing = point_spacing(coord, scan.rows) if scan.spacing is None else scan.spacing
     features = {key: sampled(scan.cloud[key], scan.rows) for key in scan.cloud if _is_feature(scan, key)}
@@ -185,12 +185,28 @@ def _summarize(file: CloudFile, scan: Scan) -> Summary:
         spacing=spacing,
         is_georeferenced=bool(np.abs(boxes).max(initial=0) > 16 * FAR),
         boxes=boxes,
-        counts=counts,
+        counts=[_counts_in(scan, rows, codes) for rows in blocks],
         instance_counts=_instance_counts(scan, codes),
         instance_size=_instance_size(scan, spacing),
         checksum=zlib.crc32(places.tobytes()),
         notes=scan.notes,
     )
+
+
+def _blocks(scan: Scan) -> list[np.ndarray]:
+    """The rows of each rectangle from which held-out areas are put together."""
+    if len(scan.rows) == 0:
+        return []
+    halvings = int(np.clip(np.log2(len(scan.rows) / _FEWEST_BLOCK_POINTS), 0, _MOST_HALVINGS))
+    return halve(scan.cloud["coord"], scan.rows, halvings)
+
+
+def _counts_in(scan: Scan, rows: np.ndarray, codes: np.ndarray | None) -> list[int]:
+    """How many of `rows` have each code. Without codes, their number."""
+    if codes is None:
+        return [len(rows)]
+    places = np.searchsorted(codes, scan.cloud["segment"][rows])
+    return np.bincount(places, minlength=len(codes)).tolist()
 
 
 def _instance_rows(scan: Scan) -> np.ndarray:
@@ -200,10 +216,7 @@ def _instance_rows(scan: Scan) -> np.ndarray:
 
 
 def _instance_counts(scan: Scan, codes: np.ndarray | None) -> list[int]:
-    if codes is None:
-        return []
-    places = np.searchsorted(codes, scan.cloud["segment"][_instance_rows(scan)])
-    return np.bincount(places, minlength=len(codes)).tolist()
+    return [] if codes is None else _counts_in(scan, _instance_rows(scan), codes)
 
 
 def _instance_size(scan: Scan, spacing: float) -> list[float] | None:

@@ -21,6 +21,8 @@ _HEAVIEST_CLASS = 10
 _PRETRAINING_ONLY = ("enc_mode", "mask_token", "traceable")
 
 Summaries = dict[str, Summary]
+#: The arguments of `PointCloudFiles` that choose its scans and areas.
+Selection = dict[str, Any]
 
 
 class InstanceSize(NamedTuple):
@@ -135,55 +137,99 @@ def survey(
     """
     if not 0 <= holdout < 1:
         raise ConfigError(f"holdout={holdout} must be at least 0 and below 1.")
-    folders = find_splits(data_root) if splits is None else dict(zip(("train", "val", "test"), splits, strict=False))
-    found = {
-        split: _summarize_split(data_root, folder, fields or {}, unit, labelled and split != "test")
-        for split, folder in folders.items()
-    }
+    fields = fields or {}
+    folders = _split_folders(data_root, splits)
+    found = {}
+    for split, folder in folders.items():
+        needs_labels = labelled and split != "test"
+        found[split] = _summarize_split(data_root, folder, fields, unit, needs_labels)
     _check_no_copies(found)
     earlier = {} if weight is None else records_of(weight)
     settings = earlier.get(TRAINING, {})
     record = _record_for(found, earlier)
 
     training = list(found["train"].values())
-    counts = sum((Counter(summary.code_counts()) for summary in training), Counter[int]())
+    counts = _code_counts(training)
     instance_codes = _instance_codes(training, counts)
-    summaries = [summary for split in found.values() for summary in split.values()]
-    codes = sorted({code for summary in summaries for code in summary.codes or ()})
-    is_asprs = any(summary.has_asprs_codes for summary in summaries)
+    codes, is_asprs = _codes_in(found)
     label_map = {}
     if labelled:
         unlabelled = set(ASPRS_UNLABELLED if is_asprs else ())
         if instances:  # In a forest plot often only the ground is classified, and the trees have code 1.
             unlabelled -= set(instance_codes)
         label_map = _label_map(codes, ignored_codes, sorted(unlabelled), dict(settings.get("label_map", ())))
-    classes = [code for code, label in label_map.items() if label >= 0]
 
-    selections: dict[str, dict[str, Any]] = {split: {"split": folder} for split, folder in folders.items()}
+    selections: dict[str, Selection] = {split: {"split": folder} for split, folder in folders.items()}
     if "val" not in folders and holdout:
-        scans = {name: summary.in_unit(record.unit) for name, summary in found["train"].items()}
-        areas = _held_out_areas(scans, classes, holdout, settings["held_out"] if settings.get("label_map") else None)
-        selections["val"] = {"split": folders["train"], "inside": areas}
-        selections["train"]["outside"] = with_gaps(areas, scans, record.spacing)
+        inside, outside = _held_out_areas(found["train"], record, label_map, holdout, settings)
+        selections["val"] = {"split": folders["train"], "inside": inside}
+        selections["train"]["outside"] = outside
 
-    features = {key: record.features[key] for key in settings.get("features") or () if key in record.features}
     return Survey(
         codes=codes,
-        counts=dict(counts),
+        counts=counts,
         label_map=label_map,
-        code_names=_usual_names(fields or {}, is_asprs) | _earlier_names(settings),
-        features=features or record.features,
+        code_names=_usual_names(fields, is_asprs) | _earlier_names(settings),
+        features=_features(record, settings),
         ranges=record.ranges,
         spacing=record.spacing,
-        grid_size=settings.get("grid_size") or float(f"{VOXEL_SPACINGS * record.spacing:.2g}") or 1.0,
+        grid_size=_grid_size(record, settings),
         record=record.to_dict(),
         train=selections["train"],
         val=selections.get("val"),
-        test=selections.get("test") or selections.get("val") or {"split": folders["train"], "inside": {}},
+        test=_test_selection(selections),
         backbone=_earlier_backbone(settings),
         instance_codes=instance_codes,
         instance=_instance_size(training),
     )
+
+
+def _split_folders(data_root: str, splits: Sequence[str] | None) -> dict[str, str]:
+    if splits is None:
+        return find_splits(data_root)
+    return dict(zip(("train", "val", "test"), splits, strict=False))
+
+
+def _code_counts(summaries: Sequence[Summary]) -> dict[int, int]:
+    counts = Counter[int]()
+    for summary in summaries:
+        counts += Counter(summary.code_counts())
+    return dict(counts)
+
+
+def _codes_in(found: Mapping[str, Summaries]) -> tuple[list[int], bool]:
+    """The label codes of all splits, and whether any file has those of ASPRS."""
+    codes: set[int] = set()
+    is_asprs = False
+    for summaries in found.values():
+        for summary in summaries.values():
+            codes.update(summary.codes or ())
+            is_asprs |= summary.has_asprs_codes
+    return sorted(codes), is_asprs
+
+
+def _features(record: Record, earlier: Mapping[str, Any]) -> dict[str, int]:
+    """The features that an earlier run used, in its order, or else all that the scans have."""
+    used = [key for key in earlier.get("features") or () if key in record.features]
+    if not used:
+        return record.features
+    return {key: record.features[key] for key in used}
+
+
+def _grid_size(record: Record, earlier: Mapping[str, Any]) -> float:
+    if earlier.get("grid_size"):
+        return earlier["grid_size"]
+    if record.spacing == 0:
+        return 1.0
+    return float(f"{VOXEL_SPACINGS * record.spacing:.2g}")
+
+
+def _test_selection(selections: Mapping[str, Selection]) -> Selection:
+    """The test split, else the held-out scans, else no point at all."""
+    for split in ("test", "val"):
+        if split in selections:
+            return selections[split]
+    return {"split": selections["train"]["split"], "inside": {}}
 
 
 def _record_for(found: Mapping[str, Summaries], earlier: Mapping[str, Any]) -> Record:
@@ -248,11 +294,19 @@ def _earlier_names(settings: Mapping[str, Any]) -> dict[int, str]:
     return {code: names[label] for code, label in settings.get("label_map", ()) if 0 <= label < len(names)}
 
 
-def _held_out_areas(training: Summaries, classes: list[int], share: float, earlier: Areas | None) -> Areas:
-    """On the scans of an earlier run they are that run's, since it has trained on all others."""
-    if earlier and earlier.keys() <= training.keys():
-        return earlier
-    return choose_areas(training, classes, share)
+def _held_out_areas(
+    training: Summaries, record: Record, label_map: Mapping[int, int], share: float, earlier: Mapping[str, Any]
+) -> tuple[Areas, Areas]:
+    """The areas to validate on, and the same with the gaps that training keeps from them.
+
+    On the scans of an earlier labelled run they are that run's, since it has trained on all others.
+    """
+    scans = {name: summary.in_unit(record.unit) for name, summary in training.items()}
+    areas = earlier["held_out"] if earlier.get("label_map") else None
+    if not areas or not areas.keys() <= scans.keys():
+        classes = [code for code, label in label_map.items() if label >= 0]
+        areas = choose_areas(scans, classes, share)
+    return areas, with_gaps(areas, scans, record.spacing)
 
 
 def _instance_codes(summaries: Sequence[Summary], counts: Mapping[int, int]) -> list[int]:

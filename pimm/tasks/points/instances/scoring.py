@@ -55,17 +55,22 @@ def ask_for_inverse(dataset: MutableMapping[str, Any] | None) -> None:
 
     Pointcept's configs look for the nearest point instead, after they have moved only one of the two clouds.
     """
-    entries = [entry for entry in (dataset or {}).get("transform") or () if isinstance(entry, Mapping)]
-    grids = [entry for entry in entries if type_name(entry) == "GridSample"]
-    collects = [entry for entry in entries if type_name(entry) == "Collect" and "origin_instance" in entry["keys"]]
-    drops_points = any(type_name(entry) in ("SphereCrop", "RandomDropout") for entry in entries)
-    if dataset is None or len(grids) != 1 or not collects or drops_points or "inverse" in collects[0]["keys"]:
+    if dataset is None or _transforms_named(dataset, "SphereCrop", "RandomDropout"):
+        return
+    grids = _transforms_named(dataset, "GridSample")
+    collects = [entry for entry in _transforms_named(dataset, "Collect") if "origin_instance" in entry["keys"]]
+    if len(grids) != 1 or not collects or "inverse" in collects[0]["keys"]:
         return
     changed = {
         id(grids[0]): {**grids[0], "return_inverse": True},
         id(collects[0]): {**collects[0], "keys": [*collects[0]["keys"], "inverse"]},
     }
     dataset["transform"] = [changed.get(id(entry), entry) for entry in dataset["transform"]]
+
+
+def _transforms_named(dataset: Mapping[str, Any], *names: str) -> list[Mapping[str, Any]]:
+    entries = dataset.get("transform") or ()
+    return [entry for entry in entries if isinstance(entry, Mapping) and type_name(entry) in names]
 
 
 @dataclass(frozen=True)
