@@ -1,5 +1,6 @@
 """The one answer to "which weights?": a run's result, unless the user names others."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from pimm.checkpoint.weights import find_checkpoint
 from pimm.config.run_record import RECORD, is_run, read_record, run_of
 from pimm.utils.errors import ConfigError
 from pimm.utils.fs import AnyPath, PathLike, as_path
+
+logger = logging.getLogger("pimm")
 
 #: The two files of a folder that `pimm export` writes for a model that has no format of its own.
 EXPORT_FILE = "pimm.json"
@@ -68,6 +71,8 @@ def _of_run(run: AnyPath, weights: str | None, ema: bool | None) -> ChosenWeight
     if weights == "best" and best is None:
         raise ConfigError(f"{run} has no best checkpoint, since no evaluator chose one. Use --weights last.")
     record = read_record(run) or record_of(best or find_checkpoint(run))
+    if record.get("status", "finished") != "finished":
+        logger.info(f"The run {run} has not finished. Its status is {record['status']!r}.")
     if ema is None:
         ema = _is_averaged(record)
     if weights is None:

@@ -11,7 +11,7 @@ from pimm.cli import main
 from pimm.engines.hooks.evaluator import Evaluator
 from pimm.engines.train import build_trainer
 from pimm.utils.errors import ConfigError
-from tests.support import Points, assert_same, config, hooks, rows, train
+from tests.support import Points, assert_same, config, hooks, rows, train, train_until
 
 DATA = dict(train=dict(type=Points), val=dict(type=Points, size=5))
 
@@ -46,6 +46,12 @@ def test_export_takes_the_result_unless_told_otherwise_and_says_which(flags, nam
     assert main(["export", "run", "out.safetensors", *flags]) == 0
     assert f"the {name}, {'averaged' if ema else 'live'} weights" in capsys.readouterr().out
     assert_same(load_file("out.safetensors"), dict(read_weights(f"run/model/model_{name}.pth", ema)))
+
+
+def test_a_run_that_has_not_finished_is_called_so(capsys):
+    train_until(2, "run")
+    assert main(["export", "run", "out.safetensors"]) == 0
+    assert "has not finished. Its status is 'stopped'" in capsys.readouterr().out
 
 
 def test_weight_takes_a_run_s_result():

@@ -1,13 +1,15 @@
-"""A training step on the pretend GPU: how many operators it launches, and how often the host waits."""
+"""Point clouds on a device: a step's launches and waits on the pretend GPU, and its kernels on a real one."""
 
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from pimm import HookBase
 from pimm.cli import main
 from pimm.config import load_config, make_config
+from pimm.datasets.collate import collate_fn
 from pimm.engines.train import Trainer
 from pimm.models import build_model
 from tests.pretend_gpu import on_pretend_gpu
@@ -108,6 +110,22 @@ def compare_both_versions():
 def test_the_device_gives_the_cpu_s_features_and_gradients():
     for on_cpu, on_device in on_pretend_gpu(compare_both_versions):
         torch.testing.assert_close(on_device, on_cpu)
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_gives_the_cpu_s_features_and_gradients():
+    for on_cpu, on_device in compare_both_versions():
+        torch.testing.assert_close(on_device, on_cpu)
+
+
+@pytest.mark.gpu
+def test_attention_takes_a_fused_kernel_that_needs_no_graph_for_each_shape():
+    model = build_model(dict(type="PT-v3m2", in_channels=6, order=TINY["order"])).cuda()
+    batch = {key: value.cuda() for key, value in collate_fn([Rooms()[0], Rooms()[1]]).items()}
+    with torch.profiler.profile() as profile, torch.autocast("cuda", torch.bfloat16):
+        model(batch)
+    kernels = {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
+    assert kernels and all("flash" in name or "efficient" in name for name in kernels), kernels
 
 
 def count_other_starters():

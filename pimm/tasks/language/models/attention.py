@@ -5,7 +5,6 @@ gathered into a few dense batches. Lengths come from the host, so neither path w
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from pimm.tasks.language.models.host import eager, to_device, upload
 from pimm.utils import torch_compat
+from pimm.utils.attention import kernels_for_changing_shapes
 from pimm.utils.packed import PackedSeqParams, cumulative, round_up
 
 _GROUP_SPREAD = 1.25  # How much longer than a sample the longest of its group may be...
@@ -26,8 +25,6 @@ _SHORT = 16  # ...beyond this length, under which a call costs more than its pad
 _HEAD_SIZE_MULTIPLE = 8
 _LARGEST_FLASH_HEAD = 256
 _WINDOW_QUERIES = 512
-# torch would put cuDNN first on Hopper and Blackwell. It builds a graph for each shape, and ours change at every step.
-_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @eager
@@ -116,7 +113,7 @@ def dense_attention(
         key = key.repeat_interleave(groups, dim=1)
         value = value.repeat_interleave(groups, dim=1)
     is_grouped = key.shape[1] != query.shape[1]
-    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+    with kernels_for_changing_shapes(query.device):
         return scaled_dot_product_attention(
             query, key, value, mask, dropout, causal, scale=scale, enable_gqa=is_grouped
         )

@@ -15,6 +15,7 @@ from pimm.tasks.language.models.host import eager, upload
 from pimm.tasks.language.models.runner import Hidden
 from pimm.tasks.language.models.sequences import Sequences
 from pimm.tasks.language.models.tokens import check_batch, count_answers
+from pimm.utils.attention import kernels_for_changing_shapes
 from pimm.utils.errors import ConfigError
 
 Batch = Mapping[str, Any]
@@ -135,7 +136,9 @@ class HuggingFaceCausalLM(TransformersModel):
         tokens = batch["tokens"]
         mask = torch.ones_like(tokens) if batch.get("attention_mask") is None else batch["attention_mask"]
         inputs = {"input_ids": tokens, **batch.get("token_inputs", {}), **batch.get("image_inputs", {})}
-        return self.model.generate(**inputs, attention_mask=mask, **batch["generate"])[:, tokens.shape[1] :]
+        with kernels_for_changing_shapes(tokens.device):
+            generated = self.model.generate(**inputs, attention_mask=mask, **batch["generate"])
+        return generated[:, tokens.shape[1] :]
 
     @eager
     def _check(self, batch: Batch) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from pimm.tasks.language.models.attention import packed_attention
 from pimm.tasks.language.models.host import eager, segment_positions
+from pimm.utils.attention import kernels_for_changing_shapes
 from pimm.utils.seeding import preserved_rng
 
 _IMPLEMENTATION = "pimm_packed"
@@ -93,7 +94,8 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
 
     packing = options.pop("pimm_packing", None)
     if packing is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        with kernels_for_changing_shapes(query.device):
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     return _attend_within(packing, query, key, value, options), None
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pimm.tasks.points.models.level import Level
 from pimm.tasks.points.models.sparse_conv import SubmanifoldConv3d
+from pimm.utils.attention import kernels_for_changing_shapes
 
 MakeNorm = Callable[[int], nn.Module]
 
@@ -124,8 +125,9 @@ class PatchAttention(nn.Module):
             bias = self.rpe(level.voxels[points]).to(qkv.dtype)
             mask = bias if mask is None else bias.masked_fill(~mask, -torch.inf)
         query, key, value = (part.transpose(1, 2) for part in qkv.view(*points.shape, 3, self.num_heads, -1).unbind(2))
-        with torch.autocast(qkv.device.type, enabled=False) if self.upcast else nullcontext():
-            dropout = self.attn_drop if self.training else 0.0
+        dropout = self.attn_drop if self.training else 0.0
+        precision = torch.autocast(qkv.device.type, enabled=False) if self.upcast else nullcontext()
+        with precision, kernels_for_changing_shapes(qkv.device):
             mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=self.scale)
         mixed = mixed.transpose(1, 2).reshape(points.numel(), -1).to(dtype)
         return self.proj_drop(self.proj(mixed).index_select(0, slots))
