@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 import torch
@@ -56,14 +55,14 @@ class History:
         self._pending: list[Any] = []
 
     def update(self, value: Any, n: Any = 1) -> None:
-        value = snapshot(value)
         if type(value) is float and type(n) is int and not self._pending:
             self._val = value
             if n:  # A value that counts for nothing may well be NaN.
                 self._total = self._total + value * n
                 self._count += n
         else:
-            self._pending += [value, snapshot(n)]
+            # Copied, because the caller may go on to change an array or a tensor in place.
+            self._pending += [_snapshot(value), _snapshot(n)]
 
     def materialize(self) -> "History":
         """Fold in the values that wait. They are added in order, so the sum does not depend on when this happens."""
@@ -96,15 +95,10 @@ class History:
         return self._total / self._count if self._count else 0
 
 
-def snapshot(value: Any) -> Any:
-    """`value` in a form that later changes to it cannot reach, without waiting for a device."""
-    if type(value) is float or type(value) is int:
-        return value
-    if not isinstance(value, torch.Tensor):
-        return copy(value)
-    if value.is_cpu and value.numel() == 1:
-        return value.item()
-    return value.detach().clone()
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return value.copy() if hasattr(value, "copy") else value
 
 
 class EventStorage:

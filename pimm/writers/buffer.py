@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pimm.parallel.dtensors import whole
-from pimm.utils.events import is_scalar, snapshot, to_numbers
+from pimm.utils.events import is_scalar, to_numbers
 from pimm.writers.console import Line
 from pimm.writers.dispatch import Dispatcher
 from pimm.writers.records import Media, Row
@@ -40,11 +40,12 @@ class LogBuffer:
         self._reducer = RowReducer()
 
     def scalar(self, tag: str, value: Any) -> Any:
-        """A snapshot of `value`, which must be one number."""
+        """`value` in a form that later changes to it cannot reach, without waiting for a device."""
         if type(value) is float or type(value) is int:
             return value
         if isinstance(value, torch.Tensor) and is_scalar(value):
-            return snapshot(whole(value.int() if value.dtype is torch.bool else value))
+            value = whole(value).detach()
+            return value.int() if value.dtype is torch.bool else value.clone()
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
         if isinstance(value, numbers.Real):
