@@ -1,5 +1,6 @@
 """Small models and datasets, and the ways to run, stop and compare whole runs."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -22,6 +23,14 @@ from pimm.engines.train import build_trainer
 from pimm.utils import comm
 
 ROOT = Path(__file__).resolve().parents[1]
+# What the ranks' server imports. It passes over those that are not installed.
+PRELOADED = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "pimm.engines.train",
+    "peft",
+    "diffusers.pipelines.pipeline_utils",
+]
 # The file that equals `config(None)`, without its seed.
 CONFIG = """
 from tests.support import Net, Points
@@ -185,6 +194,7 @@ def assert_resumes_everywhere(folder, steps=None, without=(), resumed=None, **ch
 
 
 def _rank_main(rank, size, folder, cwd, environment, payload):
+    gc.freeze()  # A collection would copy every page of the server that holds an object.
     os.chdir(cwd)
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
@@ -204,10 +214,10 @@ def _rank_main(rank, size, folder, cwd, environment, payload):
 def run_ranks(size, function, *args, timeout=240):
     """Call a module-level `function(*args)` in `size` real processes joined over gloo. Returns their results.
 
-    They fork from a server that has imported torch once, so a launch costs a fraction of a second.
+    They fork from a server that has imported the libraries once, so a launch costs a fraction of a second.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pimm.engines.train"])
+    context.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         shared = (size, folder, os.getcwd(), dict(os.environ), pickle.dumps((function, args)))
         ranks = [context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(size)]
