@@ -37,6 +37,7 @@ SIZES = {
     "scans": "",
     "sonata": "--points 5000",
     "instances": "",
+    "language_memory": "--starters chat",
     "diffusion_memory": "--cases wan --context",
     "report": "",
     "growth": "--steps 20000 --rounds 1",

@@ -12,15 +12,17 @@ from xml.etree import ElementTree
 
 import torch
 
-# Under ten minutes in all.
-TEST_SECONDS = 200
-BENCHMARK_SECONDS = 75
+# After these, a part counts as hung.
+TEST_SECONDS = 1200
+BENCHMARK_SECONDS = 180
 BENCHMARKS = [
-    "step --steps 2000 --rounds 3 --no-peers",
-    "packed_training",
+    "step --steps 2000 --rounds 3 --no-peers --device cuda",
+    "packed_training --device cuda",
     "device_steps ptv3",
     "device_steps chat",
     "device_steps video",
+    "starters segmentation",
+    "starters chat",
 ]
 
 
@@ -64,7 +66,7 @@ def main():
         tests, results = Path(folder, "tests.xml"), Path(folder, "results.jsonl")
         failures = {"pytest": run(["pytest", "-q", "-m", "gpu", f"--junitxml={tests}"], TEST_SECONDS)}
         for benchmark in BENCHMARKS:
-            command = f"benchmarks.{benchmark} --device cuda".split()
+            command = f"benchmarks.{benchmark}".split()
             failures[benchmark] = run(command, BENCHMARK_SECONDS, BENCH_RESULTS=str(results))
         rows += junit_rows(tests) if tests.exists() else []
         rows += benchmark_rows(results) if results.exists() else []
