@@ -20,6 +20,7 @@ from pimm.engines.train import Trainer
 from pimm.utils import comm
 
 RANKS = 4
+PRELOADED = ["torch.distributed.fsdp", "pimm.engines.train", "peft", "transformers.models.llama.modeling_llama"]
 
 
 class Tokens:
@@ -88,9 +89,9 @@ def export_main(folders, peaks):
 
 def peak_of(target, arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch.distributed.fsdp", "pimm.engines.train", "transformers.modeling_utils"])
+    context.set_forkserver_preload(PRELOADED)
     peaks = context.SimpleQueue()
-    processes = [context.Process(target=target, args=(*own, peaks)) for own in arguments]
+    processes = [context.Process(target=target, args=(*given, peaks)) for given in arguments]
     for process in processes:
         process.start()
     for process in processes:
@@ -118,8 +119,8 @@ def main(argv=None):
             ("new weights", None),
             *((case, "meta") for case in ("new weights", "pretrained", "resumed", "weight=")),
         ]:
-            own = tempfile.mkdtemp(dir=store)
-            ranks = [(rank, own, [tiny, full], case, init) for rank in range(RANKS)]
+            rendezvous = tempfile.mkdtemp(dir=store)
+            ranks = [(rank, rendezvous, [tiny, full], case, init) for rank in range(RANKS)]
             shares[f"{case}, init={init}"] = peak_of(rank_main, ranks) / whole
         shares["pimm export"] = peak_of(export_main, [([tiny, full],)]) / whole
     print(f"\nPeak memory of a rank, over the model's {whole / 1e6:.0f} MB  [target: under 0.40 with init=meta]")

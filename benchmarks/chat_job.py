@@ -19,9 +19,9 @@ def run_loop(capacity, folder, end_step):
     from pimm import DATASETS, MODELS
     from pimm.datasets.packing import build_packing
 
-    model, chats = (
-        registry.build(own) for registry, own in zip((MODELS, DATASETS), pimm_parts(folder, "full"), strict=True)
-    )
+    model_config, chats_config = pimm_parts(folder, "full", capacity)
+    model = MODELS.build(model_config)
+    chats = DATASETS.build(chats_config)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **OPTIMIZER)
     order = build_packing(dict(capacity=capacity, cache=False), chats, chats.encoder, 0).order()
     for pack in order.slots(0, 0, len(order)):

@@ -121,13 +121,14 @@ def main(argv=None):
     replay = dict(cache_size=256, concat_size=4, augment=dict(type="duplicate_batches", n=4))
     curves = {"no replay": [], "replay, factor 4": []}
     for seed in range(args.seeds):
-        for runs, own in zip(curves.values(), (None, replay), strict=True):
-            runs.append(curve(args, seed, 4 * step, own))
+        for runs, replay_settings in zip(curves.values(), (None, replay), strict=True):
+            runs.append(curve(args, seed, 4 * step, replay_settings))
     for level in (args.target - 0.04, args.target - 0.02, args.target):
         firsts = {name: [first_at(level, points) for points in runs] for name, runs in curves.items()}
-        seconds = {name: [own[1] for own in runs] for name, runs in firsts.items()}
+        seconds = {name: [first[1] for first in runs] for name, runs in firsts.items()}
+        steps = {name: [first[0] for first in runs] for name, runs in firsts.items()}
         report(f"How much sooner the test accuracy reaches {level:.0%}", seconds, "3x", speed=True)
-        print(f"  Steps: { ({name: [own[0] for own in runs] for name, runs in firsts.items()}) }")
+        print(f"  Steps: {steps}")
     if args.plot:
         draw(curves, args.target, args.plot)
 

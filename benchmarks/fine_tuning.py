@@ -26,20 +26,21 @@ IMAGE_SIZE = dict(longest_edge=512)
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as", "with", "they", "at"]
 
 
-def random_text(draws, median):
-    """Words of a log-normal number, 400 at most."""
-    return " ".join(draws.choice(WORDS, min(int(draws.lognormal(np.log(median), 0.8)) + 1, 400)))
+def random_text(draws, median, longest=400):
+    """Words of a log-normal number."""
+    return " ".join(draws.choice(WORDS, min(int(draws.lognormal(np.log(median), 0.8)) + 1, longest)))
 
 
-def write_chats(folder, job, count=400):
+def write_chats(folder, job, capacity, count=400):
     """Questions have a median of 40 words and answers one of 60. In `vision`, every other chat has an image."""
     from PIL import Image
 
     draws = np.random.default_rng(0)
+    longest = min(400, capacity * 2 // 5)  # So that a question and its answer fit in a pack.
     records = []
     for number in range(count):
-        question = random_text(draws, 40)
-        answer = random_text(draws, 60)
+        question = random_text(draws, 40, longest)
+        answer = random_text(draws, 60, longest)
         record = dict(prompt=[dict(role="user", content=question)], completion=[dict(role="assistant", content=answer)])
         if job == "vision":
             record["images"] = [f"{folder}/{number}.jpg"] * (number % 2)
@@ -50,9 +51,9 @@ def write_chats(folder, job, count=400):
     return records
 
 
-def pimm_parts(folder, job):
+def pimm_parts(folder, job, capacity):
     """The configs of the model and of the dataset."""
-    write_chats(folder, job)
+    write_chats(folder, job, capacity)
     name, lora = JOBS[job]
     model, encoder = dict(type="HuggingFaceCausalLM", pretrained=name, lora=lora), dict(tokenizer=name)
     if job == "vision":
@@ -62,7 +63,7 @@ def pimm_parts(folder, job):
 
 
 def pimm_settings(folder, job, capacity):
-    model, chats = pimm_parts(folder, job)
+    model, chats = pimm_parts(folder, job, capacity)
     return dict(
         seed=0,
         max_iter=ENDLESS,
@@ -95,7 +96,7 @@ def run_trl(job, capacity, packing, folder, end_step):
 
     name, lora = JOBS[job]
     is_vision, tokens = job == "vision", []
-    dataset = datasets.Dataset.from_list(write_chats(folder, job))
+    dataset = datasets.Dataset.from_list(write_chats(folder, job, capacity))
     processor = transformers.AutoProcessor.from_pretrained(name, **(dict(size=IMAGE_SIZE) if is_vision else {}))
     if is_vision:
         dataset = dataset.cast_column("images", datasets.List(datasets.Image()))

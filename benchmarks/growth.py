@@ -87,7 +87,7 @@ def long_run(steps, rounds):
             ends[folder] += 1
             train(folder, **shared, max_iter=ends[folder], resume=True)
 
-        seconds = compare({f"at step {end:,}": partial(one_more_step, own) for own, end in ends.items()}, 3 * rounds)
+        seconds = compare({f"at step {end:,}": partial(one_more_step, run) for run, end in ends.items()}, 3 * rounds)
     memory.show("A long run, every step logged")
     report("Resuming, one step, and saving", seconds, "the same")
 

@@ -7,6 +7,7 @@ Wikipedia and SQuAD histograms of Krell et al. (arXiv 2107.02027), under the nam
 import argparse
 import csv
 import tracemalloc
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -83,7 +84,7 @@ def peak_bytes(function):
 
 def show_growth(title, rivals, rounds=7):
     report(f"Growth: {title}", compare(rivals, rounds), "10x")
-    print("  peak memory: " + ", ".join(f"{peak_bytes(own) / 1e6:.1f} MB for {name}" for name, own in rivals.items()))
+    print("  peak memory: " + ", ".join(f"{peak_bytes(run) / 1e6:.1f} MB for {name}" for name, run in rivals.items()))
 
 
 def plan_pass(lengths):
@@ -99,8 +100,8 @@ def main(argv=None):
     show_fill(args.lengths, args.size)
     show_speed(args.size)
     sizes = {f"{size:,} lengths": log_normal(size) for size in (args.size, 10 * args.size)}
-    show_growth("pack_lengths", {name: lambda own=own: pack_lengths(own, CAPACITY) for name, own in sizes.items()})
-    show_growth("planning a pass", {name: lambda own=own: plan_pass(own) for name, own in sizes.items()})
+    show_growth("pack_lengths", {name: partial(pack_lengths, lengths, CAPACITY) for name, lengths in sizes.items()})
+    show_growth("planning a pass", {name: partial(plan_pass, lengths) for name, lengths in sizes.items()})
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def write_run(folder, steps, tags):
     names = [f"train_batch/value_{number}" for number in range(tags)]
     for start in range(1, steps + 1, 1000):
         values = (draws.random((min(1000, steps + 1 - start), tags)) / start**0.5).tolist()
-        rows = [Row(step, dict(zip(names, own, strict=True)), None, 0) for step, own in enumerate(values, start)]
+        rows = [Row(step, dict(zip(names, row, strict=True)), None, 0) for step, row in enumerate(values, start)]
         rows[-1].values["val/loss"] = values[-1][0]
         sink.write_rows(rows)
     sink.close()
@@ -56,7 +56,7 @@ def main(argv=None):
             report(f"Report of {size:,} steps with {tags:,} tags", compare(rivals, rounds=3, warmup=0), "seconds")
             print(f"  the page has {(folder / 'report.html').stat().st_size / 1e6:.2f} MB")
         sizes = {steps // 10: write_run(Path(root, "short"), steps // 10, 4), steps: runs[steps]}
-        rivals = {f"{size:,} steps": lambda own=own: render_page(read_runs([own])) for size, own in sizes.items()}
+        rivals = {f"{size:,} steps": lambda run=run: render_page(read_runs([run])) for size, run in sizes.items()}
         show_growth("the report", rivals, rounds=3)
 
 

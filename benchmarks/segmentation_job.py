@@ -32,7 +32,7 @@ def write_rooms(folder, points):
 
 def job(rooms, crop):
     """The config, in the words that pimm and Pointcept share."""
-    transform = [own | dict(point_max=crop) if own["type"] == "SphereCrop" else own for own in PIPELINE]
+    transform = [step | dict(point_max=crop) if step["type"] == "SphereCrop" else step for step in PIPELINE]
     losses = [
         dict(type="CrossEntropyLoss", ignore_index=-1),
         dict(type="LovaszLoss", mode="multiclass", ignore_index=-1),
@@ -109,8 +109,8 @@ def run_pointcept(settings, clone, folder, end_step):
     mock.patch("spconv.pytorch.ops.get_current_stream", lambda: 0).start()
     defaults = dict(Config.fromfile(f"{clone}/configs/_base_/default_runtime.py"))
     hooks = [dict(type="IterationTimer"), dict(type="InformationWriter")]
-    own = dict(save_path=folder, eval_epoch=1, evaluate=False, enable_wandb=False, hooks=hooks)
-    cfg = Config(defaults | settings | own)
+    changes = dict(save_path=folder, eval_epoch=1, evaluate=False, enable_wandb=False, hooks=hooks)
+    cfg = Config(defaults | settings | changes)
     trainer = Trainer(default_setup(cfg))
     trainer.hooks.append(Clock())
     trainer.train()

@@ -51,9 +51,9 @@ def bare_loop(paths):
             spans[path] = [(member.size, member.offset_data) for member in archive]
 
     def read():
-        for path, own in spans.items():
+        for path, members in spans.items():
             with open(path, "rb") as file:
-                for jpeg, text in zip(own[::2], own[1::2], strict=True):
+                for jpeg, text in zip(members[::2], members[1::2], strict=True):
                     image = Image.open(io.BytesIO(os.pread(file.fileno(), *jpeg))).convert("RGB")
                     yield image, json.loads(os.pread(file.fileno(), *text))
 
