@@ -1,6 +1,6 @@
 """`python -m benchmarks` runs them all, each in a process of its own. `python -m benchmarks NAME [FLAGS]` runs one.
 
-Each runs at a short size, of a few minutes at most. Its flags make it larger: see `NAME --help`.
+Each runs at a short size, of at most two minutes on two cores. Its flags make it larger: see `NAME --help`.
 """
 
 import os
@@ -14,7 +14,7 @@ from importlib.metadata import version
 SIZES = {
     "segmentation_job": "--steps 3 --rounds 3",
     "chat_job": "--capacity 256 --steps 1 --rounds 2",
-    "video_job": "--rounds 2",
+    "video_job": "--steps 12 --rounds 2",
     "step": "--steps 1000 --rounds 3",
     "loader": "--epochs 8 --rounds 3",
     "startup": "--rounds 3 --no-peers",
