@@ -8,10 +8,11 @@ allocator's slack, which together take some GB.
 import argparse
 import json
 import tempfile
-import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
+
+from benchmarks.live_bytes import LiveBytes
 
 STARTERS = Path(__file__).resolve().parents[1] / "pimm/tasks/diffusion/starters"
 T5_XXL = dict(d_model=4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64, feed_forward_proj="gated-gelu")
@@ -89,35 +90,13 @@ def device_memory():
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
 
-    class DeviceMemory(TorchDispatchMode):
-        def __init__(self):
-            super().__init__()
-            self.storages = weakref.WeakSet()
-            self.current = 0
-            self.peak = 0
-
+    class DeviceMemory(LiveBytes, TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
             for tensor in tree_leaves(result):
                 if torch.is_tensor(tensor) and tensor.fake_device.type == "cuda":
                     self.add(tensor.untyped_storage())
             return result
-
-        def add(self, storage):
-            if storage not in self.storages:
-                self.storages.add(storage)
-                self.current += storage.nbytes()
-                self.peak = max(self.peak, self.current)
-                weakref.finalize(storage, self.free, storage.nbytes())
-
-        def free(self, nbytes):
-            self.current -= nbytes
-
-        def take_peak(self):
-            """In GiB, since the last call."""
-            peak = self.peak
-            self.peak = self.current
-            return peak / 2**30
 
     return DeviceMemory()
 

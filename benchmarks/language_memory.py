@@ -8,7 +8,6 @@ workspaces and the allocator's slack.
 import argparse
 import math
 import tempfile
-import weakref
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.live_bytes import LiveBytes
 from pimm import cli
 from pimm.config import load_config
 from pimm.engines.train import build_trainer
@@ -26,14 +26,8 @@ PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
-class LiveTensors(TorchDispatchMode):
+class LiveTensors(LiveBytes, TorchDispatchMode):
     """Follows the bytes of the tensors that operations take or give."""
-
-    def __init__(self):
-        super().__init__()
-        self.storages = weakref.WeakSet()
-        self.current = 0
-        self.peak = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function in PRODUCTS:
@@ -46,16 +40,6 @@ class LiveTensors(TorchDispatchMode):
         for tensor in filter(torch.is_tensor, tree_leaves((args, result))):
             self.add(tensor.untyped_storage())
         return result
-
-    def add(self, storage):
-        if storage not in self.storages:
-            self.storages.add(storage)
-            self.current += storage.nbytes()
-            self.peak = max(self.peak, self.current)
-            weakref.finalize(storage, self.free, storage.nbytes())
-
-    def free(self, nbytes):
-        self.current -= nbytes
 
 
 def estimate(starter, options, folder):
