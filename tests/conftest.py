@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import sys
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -16,13 +17,22 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test runs in its own folder, with its own cache and one torch thread."""
+    """Each test runs in its own folder, with its own cache and Python path, and one torch thread."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # Loading a config adds its folder.
     monkeypatch.setenv("PIMM_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.parent / "state"))
     torch.set_num_threads(1)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def path_of_the_file():
+    """Nor does a config that a file's tests share leave its folder on the path."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", sys.path.copy())
+        yield
 
 
 def pytest_collection_finish():

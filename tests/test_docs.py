@@ -107,7 +107,6 @@ def run_command(words, only_parse):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_and_commands(page, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     for name in (name for name in pimm.__all__ if name.isupper()):  # What a page registers ends with it.
         registry = getattr(pimm, name)
         monkeypatch.setattr(registry, "_module_dict", dict(registry.module_dict))

@@ -32,7 +32,6 @@ SWEEP = ["sweep", "--config-file", "c.py", "--options", "save_path=my sweep", "s
 def project(tmp_path, monkeypatch, isolated):
     (tmp_path / "my prøject").mkdir()
     monkeypatch.chdir(tmp_path / "my prøject")
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.delitem(sys.modules, "gate_hook", raising=False)
     Path("c.py").write_text(CONFIG)
     Path("gate_hook.py").write_text(HOOK)

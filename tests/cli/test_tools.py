@@ -1,7 +1,6 @@
 """`pimm check`, `list`, `config` and `init`."""
 
 import random
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -176,7 +175,6 @@ def test_config_prints_a_config(capsys):
 
 
 def test_a_new_project_checks_trains_and_tests(capsys, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     assert main(["init", "my project"]) == 0 and "cd 'my project'" in capsys.readouterr().out
     Path("my project/my_hooks.py").write_text(Path("my project/my_hooks.py").read_text() + "# Edited.\n")
     assert main(["init", "my project"]) == 2 and "# Edited." in Path("my project/my_hooks.py").read_text()

@@ -129,8 +129,7 @@ def test_an_untidy_file_reads_like_a_clean_one():
     assert plain(load_config("été x/C.PY")) == plain(load_config(write("c.py", BASE)))
 
 
-def test_modules_beside_the_config_and_shipped_bases(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+def test_modules_beside_the_config_and_shipped_bases():
     write("project/beside_config.py", "VALUE = 3")
     text = "_base_ = 'pimm::digits/point_cls.py'\ncustom_imports = dict(imports=['beside_config'])"
     cfg = load_config(write("project/c.py", text), {"lr": 0.5})
