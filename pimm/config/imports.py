@@ -4,13 +4,13 @@ import hashlib
 import importlib
 import logging
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pimm.config import project_folders
 from pimm.utils.errors import ConfigError, suggest
 from pimm.utils.fs import as_path, is_url, write_atomically
 from pimm.utils.fs.cache import cache_dir
@@ -76,8 +76,7 @@ def _download_config(url: str) -> Path:
 def add_import_dir(folder: str | os.PathLike[str], first: bool = True) -> None:
     """Make the modules in `folder` importable, here and in loader workers."""
     path = os.path.abspath(as_submitted(Path(folder)))
-    if path not in sys.path:
-        sys.path.insert(0 if first else len(sys.path), path)
+    project_folders.add(path, first)
     importlib.invalidate_caches()
     for folders in _recorders:
         if path not in folders:

@@ -11,9 +11,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pimm
+from pimm.config import project_folders
 from pimm.config.imports import SNAPSHOT_VARIABLE, in_snapshot, shipped_root
 from pimm.utils.importing import is_installed
 
+_FOLDER_OF_PIMM = Path(pimm.__file__).parents[1]
 _PROGRAM = '''"""The pimm command, on the code in the folder `code` beside this file."""
 
 import os
@@ -46,13 +48,14 @@ def take_snapshot(job_dir: Path, import_dirs: Iterable[str]) -> None:
         with_code.update([folder, *folder.parents])
     for root in sorted(roots):
         _copy(root, snapshot, with_code)
-    folders = [str(in_snapshot(folder, snapshot)) for folder in on_path]
+    added_by_configs = set(map(Path, project_folders.added)) - {_FOLDER_OF_PIMM}  # The job's config adds them again.
+    folders = [str(in_snapshot(folder, snapshot)) for folder in on_path if folder not in added_by_configs]
     text = _PROGRAM.format(variable=SNAPSHOT_VARIABLE, snapshot=str(snapshot), folders=folders)
     program_of(job_dir).write_text(text, encoding="utf-8")
 
 
 def _folders_on_path() -> list[Path]:
-    entries = [*sys.path, str(Path(pimm.__file__).parents[1])]
+    entries = [*sys.path, str(_FOLDER_OF_PIMM)]
     folders = dict.fromkeys(Path(os.path.abspath(entry)) for entry in entries)
     return [folder for folder in folders if folder.is_dir() and not is_installed(folder)]
 
