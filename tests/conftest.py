@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import re
 import sys
 
@@ -7,6 +8,7 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -17,11 +19,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test runs in its own folder, with its own cache and Python path, and one torch thread."""
+    """Each test runs in its own folder, with its own cache and Python path, the same seeds and one torch thread."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())  # Loading a config adds its folder.
     monkeypatch.setenv("PIMM_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.parent / "state"))
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
     torch.set_num_threads(1)
     yield
     torch.use_deterministic_algorithms(False)

@@ -19,6 +19,8 @@ from pimm.cli import commands, main, summary_of
 from pimm.cli.list_ import entries
 from pimm.config.runtime import KEYS, NESTED_KEYS, REQUIRED
 from pimm.utils.arguments import is_builtin
+from pimm.utils.discovery import import_tasks
+from pimm.utils.registry import Registry
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -105,10 +107,16 @@ def run_command(words, only_parse):
         assert main([*words[1:], *(["--options", "max_iter=2", "num_worker=0"] if is_example else [])]) == 0
 
 
+def registries():
+    """Those of the tasks too."""
+    import_tasks()
+    modules = [module for name, module in sys.modules.items() if name.startswith("pimm.")]
+    return {value for module in modules for value in vars(module).values() if type(value) is Registry}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_and_commands(page, monkeypatch):
-    for name in (name for name in pimm.__all__ if name.isupper()):  # What a page registers ends with it.
-        registry = getattr(pimm, name)
+    for registry in registries():  # What a page registers ends with it.
         monkeypatch.setattr(registry, "_module_dict", dict(registry.module_dict))
     namespace, before = {"__name__": "docs"}, set(sys.modules)
     try:
