@@ -105,6 +105,18 @@ def test_the_export_and_the_adapter_sample_as_the_run_does(family, dtype, saved)
             assert error < (0.005 if dtype == "float32" else 0.25) * effect
 
 
+@torch.no_grad()
+def test_flux_in_bfloat16_embeds_the_timestep_that_its_pipeline_does(saved):
+    model = DiffusersDenoiser(saved("flux"), LORA, "bfloat16").eval()
+    pipeline = pipelines.load("flux", saved("flux"), dtype=torch.bfloat16)
+    ours, theirs = [], []
+    model.network.time_text_embed.register_forward_pre_hook(lambda _, inputs: ours.append(inputs[0].item()))
+    pipeline.transformer.time_text_embed.register_forward_pre_hook(lambda _, inputs: theirs.append(inputs[0].item()))
+    x, sigma, _ = trained_step("flux", pipeline)
+    model.denoise(x, sigma, model.get_x0_and_condition(batch_of("flux"))[1])
+    assert ours == [theirs[1]] == [760]
+
+
 @pytest.mark.parametrize("family", ["ddpm", "flux", "wan-channels-low", "cosmos-2.5"])
 def test_a_run_is_validated_drawn_and_exported(family, saved):
     trainer = train("run", **settings(family, saved(family), WATCH, lora=LORA))

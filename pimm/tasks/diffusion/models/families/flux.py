@@ -50,7 +50,7 @@ class Flux(ImageLatents):
         axes = [torch.arange(size, device=x.device, dtype=torch.float32) for size in (1, rows, columns)]
         output = network(
             hidden_states=patches.flatten(2).transpose(1, 2),
-            timestep=timestep / 1000,
+            timestep=_as_the_pipeline_rounds(timestep) / 1000,
             img_ids=torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).view(-1, 3),
             txt_ids=x.new_zeros(condition["encoder_hidden_states"].shape[1], 3),
             **condition,
@@ -63,3 +63,9 @@ class Flux(ImageLatents):
 
     def comfy_name(self, layer: str) -> str | None:
         return f"transformer.{layer}"
+
+
+def _as_the_pipeline_rounds(timestep: Tensor) -> Tensor:
+    """The network multiplies by 1,000 again in its own dtype. In bfloat16, an unrounded 759.7 would become 756."""
+    device = timestep.device.type
+    return timestep.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else timestep
