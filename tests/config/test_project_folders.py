@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from pimm.checkpoint.weights import read_weights
 from pimm.config.run_record import read_record
-from tests.support import CONFIG, ROOT
+from tests.support import CONFIG, ROOT, assert_same, train, weights
 
 LIBRARIES = ["copy", "random", "profile", "wandb", "yaml", "numpy", "torch"]
 OWN_MODULE = """
@@ -32,13 +33,13 @@ def configs():
 
 
 @pytest.mark.parametrize(
-    ("command", "run"), [(["train"], "out"), (["sweep", "--grid", "epoch=1"], "out/epoch=1")], ids=["train", "sweep"]
+    ("command", "run"), [(["train"], "out"), (["sweep", "--grid", "epoch=2"], "out/epoch=2")], ids=["train", "sweep"]
 )
 def test_configs_may_have_the_names_of_libraries(configs, command, run):
     for name in LIBRARIES:
         (configs / f"{name}.py").write_text(CONFIG)
-    pimm(*command, "--config-file", "configs/wandb.py", "--options", "save_path=out", "use_wandb=True")
-    assert read_record(Path(run))["status"] == "finished"
+    pimm(*command, "--config-file", "configs/wandb.py", "--options", "save_path=out", "seed=0", "use_wandb=True")
+    assert_same(dict(read_weights(run)), dict(weights(train("plain", seed=0))))
     assert list(Path(run).rglob("*.wandb"))
 
 
