@@ -33,8 +33,8 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def path_of_the_file():
-    """Nor does a config that a file's tests share leave its folder on the path."""
+def isolated_module_path():
+    """Module-scoped fixtures load configs too, before `isolated` has copied the path."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", sys.path.copy())
         yield

@@ -108,7 +108,7 @@ def _server_command(folder):
         "s3.port.grpc",
         *(f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")),
     ]
-    flags = [f"-{name}={own}" for name, own in zip(names, others, strict=True)]
+    flags = [f"-{name}={other}" for name, other in zip(names, others, strict=True)]
     flags += [
         "-ip=127.0.0.1",
         "-ip.bind=127.0.0.1",

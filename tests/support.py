@@ -139,8 +139,8 @@ def train(save_path, **changes):
 
 def train_until(step, save_path, **changes):
     """Like `train`, stopped by a signal after `step`."""
-    own = list(changes.get("hooks", hooks()))
-    trainer = train(save_path, **changes | dict(hooks=[*own, dict(type=StopAt, step=step), dict(type=Meet)]))
+    listed = list(changes.get("hooks", hooks()))
+    trainer = train(save_path, **changes | dict(hooks=[*listed, dict(type=StopAt, step=step), dict(type=Meet)]))
     assert trainer.was_stopped and trainer.global_step == step
     return trainer
 

@@ -80,7 +80,7 @@ class Model(nn.Module):
             [nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)],
             [nn.LayerNorm(4), nn.Linear(4, 1)],
         )
-        self.blocks = nn.ModuleList(nn.Sequential(*own) for own in layers)
+        self.blocks = nn.ModuleList(nn.Sequential(*block) for block in layers)
         self.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
     def forward(self, batch):
@@ -104,7 +104,7 @@ def settings(draw, is_plain=False):
         data["packing"] = dict(capacity=5)
     if draw.replay:
         data["replay"] = dict(cache_size=3, augment=dict(type="duplicate_batches", n=2))
-    own = [dict(type="ModelEMA")] * draw.ema + [dict(type=Freeze)] * draw.freezes
+    listed = [dict(type="ModelEMA")] * draw.ema + [dict(type=Freeze)] * draw.freezes
     accumulation = 1 if is_plain else draw.accumulation
     parallel = dict(strategy=draw.strategy)
     if draw.mesh == "tensor" and draw.ranks > 1:
@@ -127,7 +127,7 @@ def settings(draw, is_plain=False):
         parallel=parallel,
         micro_batch_budget=None if is_plain or draw.replay else draw.budget,
         checkpoint_activations=draw.recomputes and not is_plain,
-        hooks=hooks(*own, dict(type="AnswerEvaluator", is_ema=draw.ema)),
+        hooks=hooks(*listed, dict(type="AnswerEvaluator", is_ema=draw.ema)),
     )
 
 

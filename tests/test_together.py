@@ -27,7 +27,7 @@ def job(path, strategy, kill_at=None):
     replay = dict(cache_size=5, concat_size=2, augment=dict(type="duplicate_batches_random", n=2.5))
     data = dict(train=dict(type=Tokens, lengths=LENGTHS * 3), val=dict(type=Tokens, lengths=LENGTHS[:5]))
     data |= dict(collate="TokenCollator", packing=dict(capacity=32), replay=replay)
-    own = [
+    listed = [
         dict(type="ModelEMA"),
         dict(type="ValLossComputation", every_n=3, batch_size=2, select_best=True),
         dict(type="SequencePackingPadding", every_n=4),
@@ -35,7 +35,7 @@ def job(path, strategy, kill_at=None):
     ]
     changes = dict(optimizer=dict(type="AdamW"), scheduler=dict(type="OneCycleLR", max_lr=0.01), clip_grad=1)
     changes |= dict(model=SMALL_MODEL, data=data, parallel=dict(strategy=strategy), gradient_accumulation_steps=2)
-    return train(path, **changes, epoch=3, hooks=hooks(*own, every_n_steps=2), resume="auto").global_step
+    return train(path, **changes, epoch=3, hooks=hooks(*listed, every_n_steps=2), resume="auto").global_step
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])

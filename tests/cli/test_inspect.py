@@ -47,7 +47,9 @@ class Seen(HookBase):
 
     def after_step(self):
         pairs = zip(self.trainer.step_data.micro_batches, self.trainer.comm_info["micro_batches"], strict=True)
-        self.steps[self.trainer.global_step] = [(list(own.ids), batch.get("drawn", [])) for own, batch in pairs]
+        self.steps[self.trainer.global_step] = [
+            (list(micro_batch.ids), batch.get("drawn", [])) for micro_batch, batch in pairs
+        ]
 
 
 def record(path, changes):
@@ -58,7 +60,7 @@ def trained_on(parts):
     """The ids and the draws of each step, in the order of the global batch."""
     steps = defaultdict(lambda: ([], []))
     for step in parts[0]:
-        for batches in zip(*(own[step] for own in parts), strict=True):
+        for batches in zip(*(rank_steps[step] for rank_steps in parts), strict=True):
             for ids, drawn in batches:
                 steps[step][0].extend(ids)
                 steps[step][1].extend(map(int, drawn))

@@ -38,7 +38,7 @@ class Page(HTMLParser):
             self.sections[self._current].append(text)
 
     def values(self, name, attribute):
-        return [own[attribute] for kind, own in self.elements if kind == name and attribute in own]
+        return [attributes[attribute] for kind, attributes in self.elements if kind == name and attribute in attributes]
 
 
 def written(name, values=(), record=None, tail=""):
@@ -101,10 +101,12 @@ def test_names_stay_text_and_the_page_loads_nothing():
         return report(run, written(f"other {text}", record={"config": {}}))
 
     plain, marked = shown_with("plain"), shown_with(MARKUP)
-    assert [(name, list(own)) for name, own in marked.elements] == [(name, list(own)) for name, own in plain.elements]
+    assert [(name, list(attributes)) for name, attributes in marked.elements] == [
+        (name, list(attributes)) for name, attributes in plain.elements
+    ]
     assert marked.values("figure", "data-tag") == [f"val/{MARKUP}", f"{MARKUP}/\\x1b\\ud800"]
     assert all(MARKUP in "".join(texts) for texts in marked.sections.values())
-    links = [own[key] for _, own in marked.elements for key in own.keys() & {"src", "href"}]
+    links = [attributes[key] for _, attributes in marked.elements for key in attributes.keys() & {"src", "href"}]
     assert links and all(link.startswith("data:") for link in links)
     assert not re.search(r"url\(|@import|https?:", Path("report.html").read_text("utf-8"))
 
@@ -118,11 +120,11 @@ def test_names_stay_text_and_the_page_loads_nothing():
 )
 def test_any_values_are_drawn_inside_their_chart(values):
     shown = report(written("run", [{"loss": value} for value in values]))
-    paths = [own for name, own in shown.elements if name == "path"]
-    points = [point for own in paths for point in re.findall(r"([^M ]+),([^ hlMZ]+)", own["d"])]
+    paths = [attributes for name, attributes in shown.elements if name == "path"]
+    points = [point for attributes in paths for point in re.findall(r"([^M ]+),([^ hlMZ]+)", attributes["d"])]
     assert points and all(0 <= float(x) <= 360 and 0 <= float(y) <= 190 for x, y in points)
     faults = sum(value in (None, float("inf")) for value in values)
-    assert any(own["class"] == "fault" for own in paths) == bool(faults)
+    assert any(attributes["class"] == "fault" for attributes in paths) == bool(faults)
     assert (f"{faults} not finite" in "".join(shown.sections["Curves"])) == bool(faults)
     assert json.loads(shown.values("li", "data-points")[0])
 

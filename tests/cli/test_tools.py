@@ -145,7 +145,7 @@ def test_all_mistakes_are_listed_at_once(capsys):
 def test_problems_are_named(capsys, text, words):
     assert check(text) == 1
     message = capsys.readouterr().err
-    assert all(own in message for own in words) and "Harmless" not in message
+    assert all(word in message for word in words) and "Harmless" not in message
 
 
 def problems_on_ranks():

@@ -34,8 +34,8 @@ def test_all_resolve_and_most_plain_ptv3_ones_need_nothing_adopted(pointcept):
         cfg = load_config(file, {"custom_imports.imports": "pimm.compat.pointcept"})
         check_components(cfg)
         found = list(components([cfg.model, cfg.data, cfg.hooks, cfg.train, cfg.test]))
-        own = [(registry, entry) for registry, entry in found if is_builtin(registry.get(entry["type"]))]
-        for registry, entry in own:
+        built_in = [(registry, entry) for registry, entry in found if is_builtin(registry.get(entry["type"]))]
+        for registry, entry in built_in:
             assert not registry.problems(entry, str(file), ["cfg", "model"])
             if (
                 registry in (pimm.TRANSFORMS, pimm.LOSSES, pimm.MODELS)
@@ -45,9 +45,9 @@ def test_all_resolve_and_most_plain_ptv3_ones_need_nothing_adopted(pointcept):
                 built.add(repr(entry))
                 with torch.device("meta"):
                     registry.build(entry, where=str(file))
-        wholly_ours += len(own) == len(found)
+        wholly_ours += len(built_in) == len(found)
         backbone = cfg.model.get("backbone", {}).get("type")
         if cfg.model.type in ("DefaultSegmentorV2", "DefaultClassifier") and backbone in ("PT-v3m1", "PT-v3m2"):
-            plain, ours = plain + 1, ours + (len(own) == len(found))
+            plain, ours = plain + 1, ours + (len(built_in) == len(found))
     assert (len(files), plain, ours) == (284, 72, 70)
     assert wholly_ours >= 97

@@ -70,8 +70,8 @@ def test_the_weights_are_those_of_whole_batches(tmp_path, ranks, strategy):
 
 def test_only_a_lone_sample_exceeds_the_budget_and_it_is_counted(tmp_path, caplog):
     passes = train(tmp_path / "run", **CLOUDS, epoch=1, micro_batch_budget=20).module.passes
-    assert sorted(size for own in passes for size in own) == sorted(SIZES)
-    assert sorted(own for own in passes if sum(own) > 20) == [[30], [40]]
+    assert sorted(size for sizes in passes for size in sizes) == sorted(SIZES)
+    assert sorted(sizes for sizes in passes if sum(sizes) > 20) == [[30], [40]]
     assert rows(tmp_path / "run")[-1]["data/samples_over_budget"] == 2
     assert "Sample 1 has size 40, above micro_batch_budget=20" in (tmp_path / "run/train.log").read_text()
 

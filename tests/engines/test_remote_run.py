@@ -57,11 +57,11 @@ class Call(HookBase):
 
 
 def test_a_stopped_run_resumes_on_an_empty_machine_to_the_same_weights_and_logs(url):
-    own = [dict(type="InformationWriter"), dict(type="CheckpointSaver", save_freq=1), dict(type=Diary)]
-    straight = train("straight", hooks=own)
-    train_until(4, url, hooks=own)
+    listed = [dict(type="InformationWriter"), dict(type="CheckpointSaver", save_freq=1), dict(type=Diary)]
+    straight = train("straight", hooks=listed)
+    train_until(4, url, hooks=listed)
     new_machine()
-    resumed = train(url, hooks=own, resume=True)
+    resumed = train(url, hooks=listed, resume=True)
     assert_same(resumed, straight)
     assert resumed.cfg.save_path == url and not Path("s3:").exists() and not list(Path(".cache/runs").glob("*/*"))
     copy = download(url, "copy")

@@ -18,7 +18,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def first_bad_step(folder):
     ids = train(folder, data=dict(train=dict(type=Points, size=24)), hooks=[dict(type=Recorder)]).hooks[0].ids
-    step = next(number for number, own in enumerate(ids, 1) if 8 in own)
+    step = next(number for number, step_ids in enumerate(ids, 1) if 8 in step_ids)
     assert step > 1
     return step, ids[step - 1]
 

@@ -240,9 +240,9 @@ class Wrong(Net):
 @pytest.mark.parametrize(
     ("outputs", "words"),
     [
-        (lambda own: own["loss"], "must return a dict"),
-        (lambda own: {"loss": own["cls_logits"]}, r"one element, a mean, and it has shape \(4, 3\)"),
-        (lambda own: own | {"loss_count": -1}, "at least 0"),
+        (lambda outputs: outputs["loss"], "must return a dict"),
+        (lambda outputs: {"loss": outputs["cls_logits"]}, r"one element, a mean, and it has shape \(4, 3\)"),
+        (lambda outputs: outputs | {"loss_count": -1}, "at least 0"),
     ],
 )
 def test_a_model_that_breaks_the_contract_is_told_so(tmp_path, outputs, words):

@@ -69,11 +69,11 @@ def test_point_transformer_keeps_far_less_and_has_the_same_gradient():
         if is_on:
             checkpoint_activations(model, ["Block"])
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda own, saved=saved: saved.append(own) or own, lambda own: own
+            lambda tensor, saved=saved: saved.append(tensor) or tensor, lambda tensor: tensor
         ):
             loss = model(dict(cloud)).feat.square().mean()
         loss.backward()
-        kept.append(sum(own.nbytes for own in saved))
+        kept.append(sum(tensor.nbytes for tensor in saved))
         gradients.append([parameter.grad for parameter in model.parameters()])
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
     assert kept[1] < kept[0] / 3
@@ -82,7 +82,9 @@ def test_point_transformer_keeps_far_less_and_has_the_same_gradient():
 def test_torch_is_shown_the_tensors_that_come_by_keyword(monkeypatch):
     """By them it knows which GPU's generator to put back."""
     shown = []
-    monkeypatch.setattr("pimm.parallel.activations.checkpoint", lambda run, *own, **_: shown.extend(own) or run(*own))
+    monkeypatch.setattr(
+        "pimm.parallel.activations.checkpoint", lambda run, *inputs, **_: shown.extend(inputs) or run(*inputs)
+    )
     model, features = Net(), torch.randn(2, 4)
     checkpoint_activations(model, None)
     assert model.blocks[0](input=features).shape == (2, 6) and shown == [features]

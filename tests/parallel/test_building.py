@@ -19,8 +19,8 @@ META = dict(parallel=dict(strategy="fsdp2", init="meta"))
 
 
 def share_held(model):
-    return sum(own.untyped_storage().nbytes() for own in model.parameters()) / sum(
-        own.nbytes for own in model.parameters()
+    return sum(parameter.untyped_storage().nbytes() for parameter in model.parameters()) / sum(
+        parameter.nbytes for parameter in model.parameters()
     )
 
 
@@ -35,9 +35,9 @@ class Quirky(nn.Module):
         self.table = nn.Parameter(0.1 * torch.randn(131, 131))
         self.register_buffer("basis", torch.linalg.qr(torch.randn(131, 131))[0], persistent=False)
         self.rates = torch.linspace(0, 1, 8).tolist()
-        for own, rate in zip(self.blocks, self.rates, strict=True):
-            nn.init.trunc_normal_(own[0].weight, std=0.1 + rate)
-            own[0].weight.data /= own[0].weight.norm().item()
+        for block, rate in zip(self.blocks, self.rates, strict=True):
+            nn.init.trunc_normal_(block[0].weight, std=0.1 + rate)
+            block[0].weight.data /= block[0].weight.norm().item()
         self.blocks[1][0].weight = self.blocks[0][0].weight
         self.register_buffer("row", torch.tensor(self.table.tolist()[3]))
         self.share_held = share_held(self)

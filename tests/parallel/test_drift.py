@@ -89,8 +89,8 @@ class Heads(nn.Module):
     def forward(self, batch):
         features, total = self.trunk(batch["x"]), 0
         for task, head in enumerate(self.heads):
-            if (own := batch["category"] == task).any():
-                total = total + (head(features[own]) - batch["y"][own]).square().sum()
+            if (of_task := batch["category"] == task).any():
+                total = total + (head(features[of_task]) - batch["y"][of_task]).square().sum()
         return {"loss": total / len(features)}
 
 
@@ -166,11 +166,11 @@ def test_fsdp2_gathers_in_the_dtype_of_autocast_and_keeps_float32_weights(tmp_pa
 
 def apart(path):
     run_dir._SHARING_SECONDS = 0.2
-    (own := path / str(comm.get_rank())).mkdir()
+    (rank_folder := path / str(comm.get_rank())).mkdir()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ConfigError, match="not the same folder on rank 1"):
-        patch.chdir(own)
+        patch.chdir(rank_folder)
         train("run")
-    return list(own.iterdir())
+    return list(rank_folder.iterdir())
 
 
 def test_a_folder_that_the_ranks_do_not_share_is_refused(tmp_path):

@@ -75,10 +75,10 @@ def assert_same_run(first, second, tolerance=2e-5):
 def on_each_mesh(path, run):
     """Straight, resumed on the same mesh, and resumed on the next."""
     for name, other in zip(MESHES, [*MESHES][1:] + [*MESHES][:1], strict=True):
-        own = planned(MESHES[name], run)
-        train(path / name / "straight", **own)
-        for end, then in (("same", own), ("other", planned(MESHES[other], run))):
-            train_until(2, path / name / end, **own)
+        planned_run = planned(MESHES[name], run)
+        train(path / name / "straight", **planned_run)
+        for end, then in (("same", planned_run), ("other", planned(MESHES[other], run))):
+            train_until(2, path / name / end, **planned_run)
             train(path / name / end, **then, resume=True)
     train_until(2, path / "to one", **planned(MESHES["tensor and fsdp"], run))
     train(path / "from one", **planned(MESHES["tensor and fsdp"], run), resume=True)
@@ -144,7 +144,7 @@ class Overflow(HookBase):
             return gradient * (float("inf") if comm.get_rank() and self.trainer.global_step == 1 else 1)
 
         layer = self.trainer.module.blocks[0].down
-        layer.register_forward_pre_hook(lambda own, _: own.weight.register_hook(spoil) and None)
+        layer.register_forward_pre_hook(lambda module, _: module.weight.register_hook(spoil) and None)
 
 
 def overflowing(path):

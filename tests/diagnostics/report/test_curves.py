@@ -37,10 +37,10 @@ def test_merged_buckets_equal_those_of_the_whole_curve_and_keep_a_lone_spike(mon
     buckets = metrics.curves["loss"].buckets(200)
     assert 100 <= len(buckets.first) <= 200 and buckets.rows.sum() == len(values)
     for first, last, _, finite, *figures in zip(*buckets, strict=True):
-        own = values[int(first) - 1 : int(last)]
-        own = own[np.isfinite(own)]
-        assert finite == len(own)
-        np.testing.assert_allclose(figures, [own.mean(), own.min(), own.max()] if len(own) else np.nan)
+        covered = values[int(first) - 1 : int(last)]
+        covered = covered[np.isfinite(covered)]
+        assert finite == len(covered)
+        np.testing.assert_allclose(figures, [covered.mean(), covered.min(), covered.max()] if len(covered) else np.nan)
     assert metrics.curves["rare"].buckets(200).first.tolist() == list(range(1000, 20_001, 1000))
     assert sum(len(part.first) for part in metrics.curves["loss"]._parts) < len(values) / 4
 

@@ -66,9 +66,9 @@ def test_all_ranks_count_each_figure_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "message"),
+    ("listed", "message"),
     [([], "no hook before it reports"), ([dict(type=Scores, values=[])], "must come after Scores")],
 )
-def test_a_wrong_list_is_refused(tmp_path, own, message):
+def test_a_wrong_list_is_refused(tmp_path, listed, message):
     with pytest.raises(ConfigError, match=message):
-        build_trainer(config(tmp_path / "run", hooks=hooks(dict(type="EarlyStopping"), *own)))
+        build_trainer(config(tmp_path / "run", hooks=hooks(dict(type="EarlyStopping"), *listed)))

@@ -110,8 +110,8 @@ class Thaw(HookBase):
 
 
 def test_the_average_of_a_weight_that_thaws_starts_from_its_frozen_value(tmp_path):
-    own = [dict(type="ModelEMA", decay=0.6), dict(type=Thaw), Call(lambda t: t.module.frozen.bias.detach().clone())]
-    trainer = train(tmp_path / "run", model=dict(type=Mixed), hooks=own, max_iter=3)
+    listed = [dict(type="ModelEMA", decay=0.6), dict(type=Thaw), Call(lambda t: t.module.frozen.bias.detach().clone())]
+    trainer = train(tmp_path / "run", model=dict(type=Mixed), hooks=listed, max_iter=3)
     _, frozen, moved = trainer.hooks[-1].results
     torch.testing.assert_close(averaged(trainer)["frozen.bias"], 0.6 * frozen + 0.4 * moved)
 
@@ -126,9 +126,9 @@ def test_a_weight_that_thaws_is_averaged_and_resumed(tmp_path, step):
 
 
 def test_a_skipped_step_leaves_the_average_alone(tmp_path):
-    own = hooks(dict(type="ModelEMA"), Call(lambda trainer: (trainer.step_skipped, averaged(trainer))))
+    listed = hooks(dict(type="ModelEMA"), Call(lambda trainer: (trainer.step_skipped, averaged(trainer))))
     data = dict(train=dict(type=Points, poisoned=(5,)))
-    trainer = train(tmp_path / "run", hooks=own, data=data, on_nonfinite="skip", epoch=3)
+    trainer = train(tmp_path / "run", hooks=listed, data=data, on_nonfinite="skip", epoch=3)
     steps = trainer.hooks[-1].results
     assert trainer.ema.updates == 6 and sum(skipped for skipped, _ in steps) == 3
     for (_, before), (skipped, after) in zip(steps, steps[1:], strict=False):
@@ -208,7 +208,7 @@ def test_weight_ema_starts_a_run_from_the_average(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "message"),
+    ("entries", "message"),
     [
         ([dict(decay=1.0)], "decay=1.0"),
         ([dict(relative_width=0.5)], "relative_width=0.5"),
@@ -216,9 +216,9 @@ def test_weight_ema_starts_a_run_from_the_average(tmp_path):
         ([{}, dict(decay=0.9)], "another average"),
     ],
 )
-def test_mistakes_show_at_start_up(tmp_path, own, message):
+def test_mistakes_show_at_start_up(tmp_path, entries, message):
     with pytest.raises(ConfigError, match=message):
-        build_trainer(config(tmp_path / "run", hooks=hooks(*(dict(type="ModelEMA", **entry) for entry in own))))
+        build_trainer(config(tmp_path / "run", hooks=hooks(*(dict(type="ModelEMA", **entry) for entry in entries))))
 
 
 class Strict(ModelEMA):
@@ -232,7 +232,7 @@ class Strict(ModelEMA):
 
 @pytest.mark.gpu
 def test_on_cuda_an_update_never_waits_for_the_device(tmp_path):
-    own = hooks(dict(type=Strict, decay=0.6), dict(type=History))
-    trainer = train(tmp_path / "run", model=dict(type=Mixed), device="cuda", hooks=own)
+    listed = hooks(dict(type=Strict, decay=0.6), dict(type=History))
+    trainer = train(tmp_path / "run", model=dict(type=Mixed), device="cuda", hooks=listed)
     history = trainer.hooks[-1]
     torch.testing.assert_close(averaged(trainer), by_hand(history.start, history.results, lambda _: 0.6))

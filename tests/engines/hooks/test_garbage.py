@@ -28,6 +28,6 @@ class Collected(Points):
 
 
 def test_loader_workers_keep_collecting(tmp_path):
-    own = [dict(type="GarbageHandler"), Call(lambda trainer: trainer.comm_info["input_dict"]["collects"].all())]
-    trainer = train(tmp_path / "run", data=dict(train=dict(type=Collected)), num_worker=1, hooks=own)
+    listed = [dict(type="GarbageHandler"), Call(lambda trainer: trainer.comm_info["input_dict"]["collects"].all())]
+    trainer = train(tmp_path / "run", data=dict(train=dict(type=Collected)), num_worker=1, hooks=listed)
     assert all(trainer.hooks[-1].results)

@@ -8,8 +8,8 @@ from tests.support import Points, config, hooks, rows, run_ranks, train
 
 
 def norms(folder, norm_type, **changes):
-    own = hooks(dict(type="GradientNormLogger", norm_type=norm_type, log_per_layer=True))
-    train(folder, **dict(hooks=own, batch_size=12, max_iter=1, clip_grad=1e-3) | changes)
+    listed = hooks(dict(type="GradientNormLogger", norm_type=norm_type, log_per_layer=True))
+    train(folder, **dict(hooks=listed, batch_size=12, max_iter=1, clip_grad=1e-3) | changes)
     return {tag: value for tag, value in rows(folder)[0].items() if tag.startswith("grad_norm")}
 
 

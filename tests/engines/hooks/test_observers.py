@@ -27,8 +27,8 @@ FOR_CLOUDS = [
 ]
 
 
-def check(folder, own, steps=None, **changes):
-    observed = hooks(*GENERAL, *own, dict(type="EarlyStopping"))
+def check(folder, listed, steps=None, **changes):
+    observed = hooks(*GENERAL, *listed, dict(type="EarlyStopping"))
     straight = assert_resumes_everywhere(folder, steps, without=("resources",), hooks=observed, **changes)
     assert_same(straight, train(folder / "bare", **changes))
     for stopped in folder.glob("stopped-*"):
@@ -64,8 +64,8 @@ def rehearse_all(trainer):
 def test_rehearsal_does_the_work_that_is_due_later(tmp_path):
     late = [dict(type="SemSegEvaluator", every_n_steps=99), dict(type="ValLossComputation", every_n=99)]
     late += [dict(type=name, log_frequency=99) for name in ("GradientNormLogger", "ResourceUtilizationLogger")]
-    own = hooks(*late, dict(type="PreciseEvaluator"), Call(rehearse_all))
-    train(tmp_path / "run", **segmentation(write_clouds(tmp_path / "data"), hooks=own, max_iter=2))
+    listed = hooks(*late, dict(type="PreciseEvaluator"), Call(rehearse_all))
+    train(tmp_path / "run", **segmentation(write_clouds(tmp_path / "data"), hooks=listed, max_iter=2))
     first = rows(tmp_path / "run")[0]
     assert first.keys() >= {"val/mIoU", "val_loss/reg", "grad_norm/total", "resources/cpu_percent", "test/mIoU"}
 

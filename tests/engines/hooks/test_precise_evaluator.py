@@ -20,9 +20,9 @@ class FirstIsBest(HookBase):
 
 
 def finish(folder, root, tester=None, chooser=None, **changes):
-    own = [dict(type="ModelEMA", decay=0.5), dict(type=FirstIsBest, **chooser or {})]
-    own.append(dict(type="PreciseEvaluator", **tester or {}))
-    return weights(train(folder, **segmentation(root, hooks=hooks(*own), **changes)))
+    listed = [dict(type="ModelEMA", decay=0.5), dict(type=FirstIsBest, **chooser or {})]
+    listed.append(dict(type="PreciseEvaluator", **tester or {}))
+    return weights(train(folder, **segmentation(root, hooks=hooks(*listed), **changes)))
 
 
 def assert_tested(folder, root, state):

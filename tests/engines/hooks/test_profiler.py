@@ -19,9 +19,9 @@ def test_it_tabulates_each_pass_writes_a_trace_and_interrupts(tmp_path, device):
 
 @pytest.mark.parametrize("step", [1, 3])
 def test_a_resumed_run_profiles_the_same_step_once(tmp_path, step):
-    own = hooks(dict(type="RuntimeProfiler", backward=False))
-    train_until(step, tmp_path / "run", hooks=own)
-    train(tmp_path / "run", hooks=own, resume=True)
+    listed = hooks(dict(type="RuntimeProfiler", backward=False))
+    train_until(step, tmp_path / "run", hooks=listed)
+    train(tmp_path / "run", hooks=listed, resume=True)
     log = (tmp_path / "run/train.log").read_text()
     assert log.count(" pass of step") == log.count("Forward pass of step 3") == 1
 

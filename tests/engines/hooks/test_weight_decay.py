@@ -42,8 +42,8 @@ def options(trainer, key):
 )
 def test_each_rule_spares_its_parameters(tmp_path, kind, spared):
     rules = {f"exclude_{rule}_from_wd": rule == kind for rule in ("bias", "norm", "gamma", "token", "ndim_1")}
-    own = hooks(dict(type="WeightDecayExclusion", **rules))
-    trainer = train(tmp_path / "run", model=dict(type=Parts), optimizer=ADAMW, hooks=own, max_iter=1)
+    listed = hooks(dict(type="WeightDecayExclusion", **rules))
+    trainer = train(tmp_path / "run", model=dict(type=Parts), optimizer=ADAMW, hooks=listed, max_iter=1)
     assert {name for name, decay in options(trainer, "weight_decay").items() if not decay} == spared
 
 
@@ -54,17 +54,17 @@ def test_spared_parameters_keep_their_rates(tmp_path, scheduler):
     changes = dict(model=dict(type=Parts), optimizer=ADAMW, scheduler=scheduler)
     changes["param_dicts"] = [dict(keyword="head", lr=0.01)]
     rates = []
-    for own in ([], [dict(type="WeightDecayExclusion")]):
+    for listed in ([], [dict(type="WeightDecayExclusion")]):
         watch = Call(lambda trainer: options(trainer, "lr"))
-        rates.append(train(tmp_path / str(len(own)), hooks=hooks(*own, watch), **changes).hooks[-1].results)
+        rates.append(train(tmp_path / str(len(listed)), hooks=hooks(*listed, watch), **changes).hooks[-1].results)
     assert rates[0] == rates[1]
 
 
 def test_the_schedule_is_a_cosine_that_leaves_excluded_groups_alone(tmp_path):
-    own = [dict(type="WeightDecaySchedular"), dict(type="WeightDecayExclusion")]
-    own.append(Call(lambda trainer: options(trainer, "weight_decay")))
+    listed = [dict(type="WeightDecaySchedular"), dict(type="WeightDecayExclusion")]
+    listed.append(Call(lambda trainer: options(trainer, "weight_decay")))
     fixed = [dict(keyword="head", weight_decay=0.3)]
-    trainer = train(tmp_path / "run", model=dict(type=Parts), optimizer=ADAMW, param_dicts=fixed, hooks=hooks(*own))
+    trainer = train(tmp_path / "run", model=dict(type=Parts), optimizer=ADAMW, param_dicts=fixed, hooks=hooks(*listed))
     expected = pytest.approx([0.2 - 0.16 * (1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)])
     used = trainer.hooks[-1].results
     assert [step["body.weight"] for step in used] == expected
@@ -73,9 +73,9 @@ def test_the_schedule_is_a_cosine_that_leaves_excluded_groups_alone(tmp_path):
 
 
 def test_both_resume_exactly(tmp_path):
-    own = hooks(dict(type="WeightDecayExclusion"), dict(type="WeightDecayScheduler"))
+    listed = hooks(dict(type="WeightDecayExclusion"), dict(type="WeightDecayScheduler"))
     scheduler = dict(type="OneCycleLR", max_lr=0.1)
-    assert_resumes_everywhere(tmp_path, model=dict(type=Parts), optimizer=ADAMW, scheduler=scheduler, hooks=own)
+    assert_resumes_everywhere(tmp_path, model=dict(type=Parts), optimizer=ADAMW, scheduler=scheduler, hooks=listed)
 
 
 def test_an_optimizer_without_decay_is_refused(tmp_path):

@@ -116,8 +116,8 @@ def test_grids_reach_wandb(tmp_path):
 
 
 def draw_frozen(folder, **changes):
-    own = hooks(dict(type="ModelEMA"), drawing(every_n=2))
-    train(folder, **denoising(hooks=own, optimizer=dict(type="SGD", lr=0.0), **changes))
+    listed = hooks(dict(type="ModelEMA"), drawing(every_n=2))
+    train(folder, **denoising(hooks=listed, optimizer=dict(type="SGD", lr=0.0), **changes))
 
 
 def draw_both_ways(folder):

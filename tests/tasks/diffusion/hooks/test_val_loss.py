@@ -26,8 +26,8 @@ def every_case(folder, is_denoiser, **changes):
     base = denoising() if is_denoiser else dict(model=dict(type=Net, dropout=0.5), epoch=1)
     sets = {f"{size}by{batch}": dataset | dict(size=size) for size in SIZES for batch in BATCH_SIZES}
     data = dict(train=dict(type=dataset["type"], size=8), **sets)
-    own = [validation(val_dataset_name=name, batch_size=int(name[-1])) for name in sets]
-    trainer = train(folder, **base | dict(data=data, hooks=hooks(*own)) | changes)
+    listed = [validation(val_dataset_name=name, batch_size=int(name[-1])) for name in sets]
+    trainer = train(folder, **base | dict(data=data, hooks=hooks(*listed)) | changes)
     return weights(trainer), rows(folder)[-1]
 
 
@@ -98,9 +98,9 @@ def test_a_stream_that_ends_unevenly_is_scored_exactly_and_fills_the_grid(tmp_pa
 def test_the_figure_repeats_and_ignores_the_workers_and_the_seed(tmp_path):
     figures = []
     for seed, workers in ((1, 0), (2, 2)):
-        own = hooks(validation(batch_size=2), Call(lambda trainer: trainer.hooks[3].validate()))
+        listed = hooks(validation(batch_size=2), Call(lambda trainer: trainer.hooks[3].validate()))
         start = dict(weight=str(tmp_path / "1")) if figures else {}
-        changes = denoising(hooks=own, seed=seed, num_worker=workers, optimizer=dict(type="SGD", lr=0.0), **start)
+        changes = denoising(hooks=listed, seed=seed, num_worker=workers, optimizer=dict(type="SGD", lr=0.0), **start)
         figures += train(tmp_path / str(seed), **changes).hooks[-1].results
     assert len(figures) == 4 and all(figure == figures[0] for figure in figures)
 
@@ -140,8 +140,8 @@ def test_an_ideal_denoiser_of_gaussian_data_meets_the_closed_form(tmp_path):
 
 
 def test_live_and_averaged_weights_are_scored_side_by_side_in_every_writer(tmp_path):
-    own = hooks(validation(), validation(is_ema=False), dict(type="ModelEMA", decay=0.5))
-    trainer = train(tmp_path / "run", **denoising(hooks=own))
+    listed = hooks(validation(), validation(is_ema=False), dict(type="ModelEMA", decay=0.5))
+    trainer = train(tmp_path / "run", **denoising(hooks=listed))
     row, board, log = rows(tmp_path / "run")[-1], scalars(tmp_path / "run"), (tmp_path / "run/train.log").read_text()
     for kind, state in (("reg", weights(trainer)), ("ema", read_weights(tmp_path / "run", ema=True))):
         assert row[f"val_loss/{kind}"] == pytest.approx(sum(direct_x0_errors(state, 5)) / 4, abs=1e-6)
@@ -217,9 +217,11 @@ def test_buffers_that_move_in_eval_mode_are_put_back(tmp_path):
 
 def test_the_lowest_figure_saves_the_best_at_its_step(tmp_path):
     data = dict(train=dict(type=Points), val=dict(type=Points, size=5))
-    own = hooks(validation(every_n=1, select_best=True), Call(lambda t: {k: v.clone() for k, v in weights(t).items()}))
+    listed = hooks(
+        validation(every_n=1, select_best=True), Call(lambda t: {k: v.clone() for k, v in weights(t).items()})
+    )
     trainer = train(
-        tmp_path / "run", data=data, hooks=own, batch_size=3, optimizer=dict(type="SGD", lr=0.8, momentum=0.9)
+        tmp_path / "run", data=data, hooks=listed, batch_size=3, optimizer=dict(type="SGD", lr=0.8, momentum=0.9)
     )
     lowest = min(rows(tmp_path / "run"), key=lambda row: row["val_loss/reg"])
     best = torch.load(tmp_path / "run/model/model_best.pth", weights_only=True)
@@ -229,7 +231,7 @@ def test_the_lowest_figure_saves_the_best_at_its_step(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("own", "message"),
+    ("listed", "message"),
     [
         ([validation(is_ema=True)], "is_ema=True.*ModelEMA"),
         ([validation(val_dataset_name="vall")], "no dataset data.vall.*'val'"),
@@ -241,10 +243,10 @@ def test_the_lowest_figure_saves_the_best_at_its_step(tmp_path):
         ([validation(guidence=[1])], "Did you mean 'guidance'"),
     ],
 )
-def test_mistakes_show_at_start_up(tmp_path, own, message):
+def test_mistakes_show_at_start_up(tmp_path, listed, message):
     data = dict(train=dict(type=Points), val=dict(type=Points, size=5), none=dict(type=Points, size=0))
     with pytest.raises(ConfigError, match=message):
-        build_trainer(config(tmp_path / "run", data=data, hooks=hooks(*own)))
+        build_trainer(config(tmp_path / "run", data=data, hooks=hooks(*listed)))
     assert not (tmp_path / "run").exists()
 
 
@@ -267,8 +269,8 @@ def test_a_unet_of_diffusers_trains_and_is_scored_and_drawn(tmp_path):
         num_class_embeds=4,
     )
     model = denoising()["model"] | dict(backbone=backbone, condition=dict(class_labels="category"))
-    own = [validation(every_n=4, run_at_start=True, batch_size=5, guidance=[1], num_sampling_step=1)]
-    train(tmp_path / "run", **denoising(model=model, epoch=4, hooks=hooks(*own)))
+    listed = [validation(every_n=4, run_at_start=True, batch_size=5, guidance=[1], num_sampling_step=1)]
+    train(tmp_path / "run", **denoising(model=model, epoch=4, hooks=hooks(*listed)))
     first, *_, last = (row["val_loss/reg"] for row in rows(tmp_path / "run") if "val_loss/reg" in row)
     assert last < first
     assert (tmp_path / "run/samples/step_00000008_val_generated_reg.png").is_file()

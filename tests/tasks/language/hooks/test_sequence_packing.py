@@ -27,7 +27,7 @@ def reports(folder):
         row["step"]: {tag.removeprefix(PREFIX): value for tag, value in row.items() if tag.startswith(PREFIX)}
         for row in rows(folder)
     }
-    return {step: own for step, own in found.items() if own}
+    return {step: report for step, report in found.items() if report}
 
 
 def test_reports_at_the_start_and_every_n_steps_to_all_writers_and_only_observes():
@@ -143,7 +143,7 @@ def test_figures_are_over_all_ranks_and_micro_batches():
     train_until(2, "grown", **packed_run(), hooks=reporting())
     run_ranks(2, _on_ranks)
     one, accumulated, two, grown = (
-        {step: own | {"tokens_per_second": 0} for step, own in reports(name).items()}
+        {step: report | {"tokens_per_second": 0} for step, report in reports(name).items()}
         for name in ("one", "accumulated", "two", "grown")
     )
     assert one == accumulated == two and grown[6] == one[6]

@@ -82,8 +82,8 @@ def test_the_workers_do_not_change_the_figures_of_a_model_that_draws(tmp_path):
 
 
 def test_it_runs_at_steps_and_chooses_the_best(tmp_path):
-    own = hooks(dict(type="SemSegEvaluator", every_n_steps=3))
-    trainer = train(tmp_path / "run", **segmentation(write_clouds(tmp_path / "data"), hooks=own, epoch=4))
+    listed = hooks(dict(type="SemSegEvaluator", every_n_steps=3))
+    trainer = train(tmp_path / "run", **segmentation(write_clouds(tmp_path / "data"), hooks=listed, epoch=4))
     figures = {row["step"]: row["val/mIoU"] for row in rows(tmp_path / "run") if "val/mIoU" in row}
     assert list(figures) == [3, 6, 8] and trainer.best_metric_value == max(figures.values())
     assert (tmp_path / "run/model/model_best.pth").is_file()
